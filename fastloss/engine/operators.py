@@ -1,0 +1,82 @@
+"""Back-end routines as operators that `torch.compile` calls without looking inside."""
+
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+from typing import Any, get_type_hints
+
+import torch
+from torch import Tensor
+
+from fastloss.settings import use_backend
+
+_SCHEMA_TYPES = {bool: "bool", int: "SymInt", float: "float", str: "str", torch.dtype: "ScalarType"}
+
+Routine = Callable[..., list[Tensor]]
+
+
+@cache
+def _backend(name: str) -> ModuleType:
+    return import_module("fastloss.kernels" if name == "triton" else "fastloss.fallback")
+
+
+def operator(name: str, plan_type: Any) -> Routine:
+    """The routine `name` of whichever back end the plan names, called as `(plan, *tensors)`.
+
+    A back end gives two functions: `allocate_<name>(plan, *tensors)` returns the empty outputs,
+    which is all that tracing needs, and `<name>(plan, outputs, *tensors)` fills them.
+    """
+    fields = get_type_hints(plan_type)
+
+    def allocate(plan: Any, *tensors: Any) -> list[Tensor]:
+        return list(getattr(_backend(plan.backend), f"allocate_{name}")(plan, *tensors))
+
+    def run(plan: Any, *tensors: Any) -> list[Tensor]:
+        with torch._C._DisableAutocast(), torch.cuda.device_of(tensors[0]):
+            outputs = allocate(plan, *tensors)
+            getattr(_backend(plan.backend), name)(plan, outputs, *tensors)
+        return outputs
+
+    def unpacking(routine: Routine) -> Routine:
+        def call(tensors: list[Tensor], present: list[bool], *values: Any) -> list[Tensor]:
+            given = iter(tensors)
+            return routine(plan_type(*values), *(next(given) if here else None for here in present))
+
+        return call
+
+    arguments = ", ".join(f"{_SCHEMA_TYPES[kind]} {field}" for field, kind in fields.items())
+    torch.library.define(f"fastloss::{name}", f"(Tensor[] tensors, bool[] present, {arguments}) -> Tensor[]")
+    torch.library.impl(f"fastloss::{name}", "default", unpacking(run))
+    torch.library.register_fake(f"fastloss::{name}", unpacking(allocate))
+    traced = getattr(torch.ops.fastloss, name).default
+
+    def call(plan: Any, *tensors: Any) -> list[Tensor]:
+        if not torch.compiler.is_compiling():
+            return run(plan, *tensors)
+        # As a tensor, a number that changes does not recompile the graph.
+        exact = torch.float64 if tensors[0].dtype == torch.float64 else torch.float32
+        zero = tensors[0].new_zeros((), dtype=exact)
+        given = [t if isinstance(t, Tensor) else zero + t for t in tensors if t is not None]
+        return traced(given, [t is not None for t in tensors], *plan)
+
+    return call
+
+
+def saved_tensors(ctx: Any) -> tuple[Tensor, ...]:
+    """What the forward pass saved, for a backward pass that cannot itself be differentiated."""
+    if torch.compiler.is_compiling():
+        return ctx.saved_tensors
+    if torch.is_grad_enabled():
+        raise RuntimeError("fastloss has no second derivatives: call backward without create_graph=True")
+    with use_backend(ctx.plan.backend):  # activation checkpointing repeats the forward pass here
+        return ctx.saved_tensors
+
+
+def needs_grad(value: object) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled()
+
+
+def sparse_rows(rows: Tensor, values: Tensor, like: Tensor, *, distinct: bool) -> Tensor:
+    """A gradient for `like` that holds only these rows."""
+    return torch.sparse_coo_tensor(rows[None], values, like.shape, is_coalesced=distinct, check_invariants=False)

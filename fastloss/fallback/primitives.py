@@ -1,0 +1,69 @@
+"""Products, allocation and scatter, each in the way that is fastest and repeatable on its device."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastloss.checks import Number
+from fastloss.plans import accumulator
+
+_ONEDNN = torch.backends.mkldnn.is_available()
+_ONEDNN_MIN_WORK = 2**21  # multiply-adds; below this its set-up costs more than it saves
+_NATIVE_BF16 = torch.cpu._is_avx512_bf16_supported()
+_HUGE_PAGE_MIN_BYTES = 2**22
+_LINE = 64
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b. In float32 oneDNN is twice as fast as `mm` on AMD processors."""
+    large = a.shape[0] * b.numel() >= _ONEDNN_MIN_WORK
+    if not (large and _ONEDNN and a.is_cpu and a.dtype == torch.float32):
+        return a @ b
+    if not (b.is_contiguous() or b.T.is_contiguous()):  # other layouts take its reference loops
+        b = b.T.contiguous().T if b.stride(0) == 1 else b.contiguous()
+    return torch.ops.mkldnn._linear_pointwise.default(a, b.T, None, "none", [], "")
+
+
+def gradient_dtype(requested: torch.dtype, like: Tensor) -> torch.dtype:
+    """The dtype of the backward products: bfloat16 where it is asked for and is faster.
+
+    Forward products stay in float32, because `mm` would round each cosine to the operands' dtype.
+    """
+    if requested == torch.bfloat16 and like.is_cpu and _NATIVE_BF16:
+        return requested
+    return accumulator(requested)
+
+
+def on_huge_pages(empty: Tensor) -> Tensor:
+    """An empty tensor like this one that is cheap to touch for the first time.
+
+    NumPy asks Linux for huge pages and PyTorch does not, which makes a first write six times slower.
+    """
+    if type(empty) is not Tensor or not empty.is_cpu or empty.nbytes < _HUGE_PAGE_MIN_BYTES:
+        return empty
+    memory = np.empty(empty.nbytes + _LINE, np.uint8)
+    start = -memory.ctypes.data % _LINE
+    storage = torch.from_numpy(memory[start : start + empty.nbytes]).untyped_storage()
+    return empty.set_(storage, 0, empty.shape, empty.stride())
+
+
+def add_rows(out: Tensor, rows: Tensor, values: Tensor) -> None:
+    """out[rows] += values, with the same bits every time, and one rounding for a repeated row."""
+    if out.dtype != values.dtype:
+        slots = torch.searchsorted(rows.sort().values, rows)
+        sums = torch.zeros_like(values)
+        add_rows(sums, slots, values)
+        out[rows] = (out[rows] + sums[slots]).to(out.dtype)
+    elif out.is_cpu:
+        out.index_add_(0, rows, values)
+    else:  # on CUDA this sorts, where index_add_ uses atomics
+        out.index_put_((rows,), values, accumulate=True)
+
+
+def as_tensor(value: Number, like: Tensor) -> Tensor:
+    return value.to(like.dtype) if isinstance(value, Tensor) else like.new_full((), value)
+
+
+def tile_elements(like: Tensor) -> int:
+    """How large a tile should be: within the cache on CPU, and worth a launch elsewhere."""
+    return 2**19 if like.is_cpu else 2**25

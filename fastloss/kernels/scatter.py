@@ -1,0 +1,81 @@
+"""out[rows[i]] += values[i] without atomics: the first entry of each row adds them all, in order."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastloss.kernels.access import Strided, strided
+from fastloss.kernels.tiles import row_block
+
+
+@triton.jit
+def _next_match(rows: tl.tensor, row: tl.tensor, after: tl.tensor, count: tl.tensor, SCAN: tl.constexpr) -> tl.tensor:
+    """The first entry from `after` on that holds `row`, or `count`."""
+    found = count
+    while (found == count) & (after < count):
+        entries = after + tl.arange(0, SCAN)
+        found = tl.min(tl.where(tl.load(rows + entries, entries < count, -1) == row, entries, count))
+        after += SCAN
+    return found
+
+
+@triton.jit(do_not_specialize=["count"])
+def scatter_kernel(
+    rows: tl.tensor,
+    centers: tl.tensor,
+    values: tl.tensor,
+    out: Strided,
+    bias_values: tl.tensor,
+    bias_out: Strided,
+    count: tl.tensor,
+    D: tl.constexpr,
+    FEATURES: tl.constexpr,
+    SCAN: tl.constexpr,
+) -> None:
+    entry, center = tl.program_id(0), tl.program_id(1)
+    row = tl.load(rows + entry)
+    if row < 0:
+        return
+    if _next_match(rows, row, entry * 0, count, SCAN) != entry:
+        return
+    features = tl.arange(0, FEATURES).to(tl.int64)
+    total, bias_total = tl.zeros([FEATURES], tl.float32), tl.zeros([], tl.float32)
+    while entry < count:
+        if out is not None:
+            mine = features < D
+            if centers is not None:
+                mine &= tl.load(centers + entry) == center
+            total += tl.load(values + entry.to(tl.int64) * D + features, mine, 0.0)
+        if bias_out is not None:
+            bias_total += tl.load(bias_values + entry)
+        entry = _next_match(rows, row, entry + 1, count, SCAN)
+
+    if out is not None:
+        pointers = out[0] + row * out[1] + center.to(tl.int64) * out[2] + features * out[3]
+        total += tl.load(pointers, features < D, 0.0).to(tl.float32)
+    if bias_out is not None:
+        bias_total += tl.load(bias_out[0] + row * bias_out[1]).to(tl.float32)
+    tl.debug_barrier()  # several warps may have loaded what one of them stores
+    if out is not None:
+        tl.store(pointers, total.to(pointers.dtype.element_ty), features < D)
+    if bias_out is not None:
+        tl.store(bias_out[0] + row * bias_out[1], bias_total.to(bias_out[0].dtype.element_ty))
+
+
+def scatter(
+    rows: Tensor,
+    centers: Tensor | None,
+    values: Tensor | None,
+    out: Tensor | None,
+    bias_values: Tensor | None = None,
+    bias_out: Tensor | None = None,
+) -> None:
+    """Add to out [C, K, D] and bias_out [C]. Negative rows are skipped."""
+    _, sub_centers, features = (1, 1, 1) if out is None else out.shape
+    shape = row_block(features, 1)
+    scatter_kernel[(len(rows), sub_centers)](
+        *(rows, centers if sub_centers > 1 else None, values, strided(out), bias_values, strided(bias_out)),
+        *(len(rows), features, shape.features),
+        SCAN=512,
+        num_warps=shape.warps,
+    )

@@ -1,0 +1,106 @@
+"""Tile shapes for each architecture, and the precision of float32 products.
+
+The shapes are the largest that compile without spills and fit shared memory. They have not been
+timed on a GPU; `benchmarks/gpu_check.py --tune` times their neighbours.
+"""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+CLASS_TILE = 128  # classes that share one exponent offset in each row
+
+
+class Tile(NamedTuple):
+    """A product's output tile, the step along its sum, and the launch options."""
+
+    rows: int
+    columns: int
+    step: int
+    warps: int
+    stages: int
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {"num_warps": self.warps, "num_stages": self.stages}
+
+
+class Tiles(NamedTuple):
+    sweep: Tile  # batch x CLASS_TILE, summed over features
+    pull: Tile  # batch x features, summed over classes
+    push: Tile  # classes x features, summed over the batch
+
+
+_SMALL = Tiles(Tile(64, 128, 32, 8, 2), Tile(64, 128, 32, 8, 2), Tile(64, 128, 32, 8, 2))
+_CONSUMER = Tiles(Tile(128, 128, 32, 8, 3), Tile(128, 128, 32, 8, 3), Tile(64, 256, 32, 8, 3))
+# (for half products, for float32), by compute capability
+TABLE = {
+    80: (_CONSUMER, _SMALL),
+    89: (_CONSUMER, _SMALL),
+    90: (
+        Tiles(Tile(128, 128, 64, 8, 3), Tile(128, 256, 64, 8, 3), Tile(128, 256, 32, 8, 4)),
+        Tiles(Tile(128, 128, 32, 8, 3), Tile(128, 128, 32, 8, 3), Tile(128, 128, 32, 8, 3)),
+    ),
+    100: (_CONSUMER, _SMALL),
+}
+_INTERPRETED = 90
+
+
+@cache
+def _gpu_capability(device: torch.device) -> int:
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
+
+
+def capability(like: Tensor) -> int:
+    if like.is_cuda:
+        return _gpu_capability(like.device)
+    if triton.knobs.runtime.interpret:
+        return _INTERPRETED
+    try:
+        return triton.runtime.driver.active.get_current_target().arch
+    except RuntimeError as error:
+        raise RuntimeError(
+            "the triton back end runs CPU tensors only in Triton's interpreter: start Python with TRITON_INTERPRET=1"
+        ) from error
+
+
+def tiles_for(like: Tensor, product: torch.dtype) -> Tiles:
+    """Unlisted cards get the shapes that fit the smallest shared memory."""
+    return TABLE.get(capability(like), TABLE[89])[product == torch.float32]
+
+
+def fitted(size: int, length: int) -> int:
+    """A tile side no longer than a constant `length` needs, and no shorter than tensor cores take."""
+    return min(size, max(triton.next_power_of_2(length), 16))
+
+
+def precision(product: torch.dtype) -> str:
+    """Three TF32 products give float32's accuracy on tensor cores."""
+    exact = product == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
+    return "tf32x3" if exact else "tf32"
+
+
+class RowBlock(NamedTuple):
+    """A block of whole embeddings."""
+
+    rows: int
+    features: int
+    warps: int
+
+    def grid(self, count: int) -> tuple[int]:
+        return (-(-count // self.rows),)
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {"ROWS": self.rows, "FEATURES": self.features, "num_warps": self.warps}
+
+
+@cache
+def row_block(features: int, elements: int = 1024) -> RowBlock:
+    width = max(triton.next_power_of_2(features), 16)
+    rows = max(elements // width, 1)
+    return RowBlock(rows, width, 4 if rows * width <= 1024 else 8)

@@ -1,0 +1,236 @@
+"""Cross-entropy over class weights, with the margins of the face-recognition papers.
+
+All take x [B, D], W [C, D] and labels [B]; docs/classification.md has the shared options.
+"""
+
+import math
+from collections.abc import Callable
+
+from torch import Tensor
+
+from fastloss import checks
+from fastloss.checks import ANGLE, AT_LEAST_ONE, FINITE, NON_NEGATIVE, POSITIVE, Labels, Number
+from fastloss.formulas import Formula, margins
+from fastloss.losses.head import Classes, Head, HeadResult, classify
+
+PAST_PI: dict[str, Formula] = {
+    "linear": margins.linear,
+    "continuous": margins.continuous,
+    "clip": margins.clip,
+    "unfold": margins.unfold,
+    "wrap": margins.wrap,
+}
+
+
+def softmax(
+    x: Tensor,
+    W: Tensor,
+    labels: Labels,
+    bias: Tensor | None = None,
+    *,
+    reduction: str = "mean",
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    return_stats: bool = False,
+    classes: Classes = None,
+) -> HeadResult:
+    """Cross-entropy of x @ W.T + bias."""
+    check_inputs(x, W)
+    if bias is not None:
+        checks.floats("bias", bias)
+        checks.same_device("bias", bias, x)
+        if bias.shape != W.shape[:1]:
+            raise ValueError(f"bias must have shape [{W.shape[0]}], got {list(bias.shape)}")
+    head = Head(scale=None, normalize_weight=False, bias=bias)
+    return classify(x, W, labels, head, reduction, ignore_index, label_smoothing, return_stats, classes)
+
+
+def lsoftmax(
+    x: Tensor,
+    W: Tensor,
+    labels: Labels,
+    *,
+    margin: Number = 4,
+    blend: Number = 5.0,
+    reduction: str = "mean",
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    return_stats: bool = False,
+    classes: Classes = None,
+) -> HeadResult:
+    """L-Softmax: the target's angle is multiplied by `margin`, and nothing is normalised."""
+    check_inputs(x, W)
+    head = _multiplicative_head(x, margin, blend, scale=None, normalize_weight=False)
+    return classify(x, W, labels, head, reduction, ignore_index, label_smoothing, return_stats, classes)
+
+
+def sphereface(
+    x: Tensor,
+    W: Tensor,
+    labels: Labels,
+    *,
+    margin: Number = 1.5,
+    blend: Number = 0.0,
+    scale: Number | None = None,
+    reduction: str = "mean",
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    return_stats: bool = False,
+    classes: Classes = None,
+) -> HeadResult:
+    """A-Softmax: L-Softmax with normalised weights. `scale`, if given, replaces the norm of x."""
+    check_inputs(x, W)
+    head = _multiplicative_head(x, margin, blend, None if scale is None else checked_scale(scale, x), True)
+    return classify(x, W, labels, head, reduction, ignore_index, label_smoothing, return_stats, classes)
+
+
+def cosface(
+    x: Tensor,
+    W: Tensor,
+    labels: Labels,
+    *,
+    margin: Number = 0.35,
+    scale: Number = 64.0,
+    filter_above: float | None = None,
+    reduction: str = "mean",
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    return_stats: bool = False,
+    classes: Classes = None,
+) -> HeadResult:
+    """CosFace: the target's logit is scale * (cos(theta) - margin). W may be [C, K, D]."""
+    check_inputs(x, W, sub_centers=True)
+    head = Head(
+        checked_scale(scale, x),
+        m3=checks.number("margin", margin, x, FINITE, per_row=True, learnable=True),
+        filter_above=_checked_filter(filter_above),
+    )
+    return classify(x, W, labels, head, reduction, ignore_index, label_smoothing, return_stats, classes)
+
+
+def arcface(
+    x: Tensor,
+    W: Tensor,
+    labels: Labels,
+    *,
+    margin: Number = 0.5,
+    scale: Number = 64.0,
+    past_pi: str = "linear",
+    easy_margin: bool = False,
+    straight_through: bool = False,
+    filter_above: float | None = None,
+    reduction: str = "mean",
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    return_stats: bool = False,
+    classes: Classes = None,
+) -> HeadResult:
+    """ArcFace: the target's logit is scale * cos(theta + margin), in radians. W may be [C, K, D]."""
+    check_inputs(x, W, sub_centers=True)
+    checks.choice("past_pi", past_pi, PAST_PI)
+    head = Head(
+        checked_scale(scale, x),
+        margin=PAST_PI[past_pi],
+        m2=checks.number("margin", margin, x, ANGLE, per_row=True, learnable=True),
+        easy_margin=checks.flag("easy_margin", easy_margin),
+        straight_through=checks.flag("straight_through", straight_through),
+        filter_above=_checked_filter(filter_above),
+    )
+    return classify(x, W, labels, head, reduction, ignore_index, label_smoothing, return_stats, classes)
+
+
+def margin_softmax(
+    x: Tensor,
+    W: Tensor,
+    labels: Labels,
+    *,
+    m1: Number = 1.0,
+    m2: Number = 0.0,
+    m3: Number = 0.0,
+    scale: Number = 64.0,
+    psi: Callable[[Tensor], Tensor] | None = None,
+    past_pi: str | None = None,
+    easy_margin: bool = False,
+    straight_through: bool = False,
+    filter_above: float | None = None,
+    reduction: str = "mean",
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    return_stats: bool = False,
+    classes: Classes = None,
+) -> HeadResult:
+    """The target's logit is scale * (cos(m1 theta + m2) - m3), or scale * psi(cos). W may be [C, K, D]."""
+    check_inputs(x, W, sub_centers=True)
+    head = combined_head(x, m1, m2, m3, scale, psi, past_pi, easy_margin, straight_through)
+    head = head._replace(filter_above=_checked_filter(filter_above))
+    return classify(x, W, labels, head, reduction, ignore_index, label_smoothing, return_stats, classes)
+
+
+def combined_head(
+    x: Tensor,
+    m1: Number,
+    m2: Number,
+    m3: Number,
+    scale: Number,
+    psi: Callable[[Tensor], Tensor] | None,
+    past_pi: str | None,
+    easy_margin: bool,
+    straight_through: bool,
+) -> Head:
+    m1 = checks.number("m1", m1, x, POSITIVE)
+    m2 = checks.number("m2", m2, x, ANGLE, per_row=True, learnable=True)
+    m3 = checks.number("m3", m3, x, FINITE, per_row=True, learnable=True)
+    if past_pi is not None:
+        checks.choice("past_pi", past_pi, PAST_PI)
+    if past_pi in ("linear", "continuous"):
+        _require_value(m1, 1.0, f"past_pi={past_pi!r} needs m1 = 1; use 'unfold', 'clip' or 'wrap'")
+
+    if psi is not None:
+        if not callable(psi):
+            raise TypeError(f"psi must be a function of the target cosines, got {type(psi).__name__}")
+        for value, neutral in ((m1, 1.0), (m2, 0.0), (m3, 0.0)):
+            _require_value(value, neutral, "psi replaces the margins: leave m1 = 1, m2 = 0 and m3 = 0")
+        margin: Formula = margins.no_margin
+    elif isinstance(m1, Tensor):
+        margin = margins.linear_or_unfold if past_pi is None else PAST_PI[past_pi]
+    elif m1 == 1 and not isinstance(m2, Tensor) and m2 == 0:
+        margin = margins.no_margin
+    else:
+        margin = PAST_PI[past_pi or ("linear" if m1 == 1 else "unfold")]
+    return Head(
+        checked_scale(scale, x),
+        margin=margin,
+        m1=m1,
+        m2=m2,
+        m3=m3,
+        psi=psi,
+        easy_margin=checks.flag("easy_margin", easy_margin),
+        straight_through=checks.flag("straight_through", straight_through),
+    )
+
+
+def check_inputs(x: Tensor, W: Tensor, *, sub_centers: bool = False) -> None:
+    checks.embeddings("x", x)
+    checks.vectors("W", W, x, sub_centers=sub_centers)
+
+
+def checked_scale(scale: Number, x: Tensor) -> Number:
+    return checks.number("scale", scale, x, POSITIVE, learnable=True)
+
+
+def _multiplicative_head(
+    x: Tensor, margin: Number, blend: Number, scale: Number | None, normalize_weight: bool
+) -> Head:
+    m1, blend = checks.number("margin", margin, x, AT_LEAST_ONE), checks.number("blend", blend, x, NON_NEGATIVE)
+    return Head(scale, normalize_weight, margin=margins.unfold, m1=m1, blend=blend)
+
+
+def _checked_filter(threshold: float | None) -> float:
+    return math.inf if threshold is None else checks.constant("filter_above", threshold)
+
+
+def _require_value(value: Number, wanted: float, message: str) -> None:
+    if isinstance(value, Tensor):
+        checks.require(value == wanted, message)
+    elif value != wanted:
+        raise ValueError(f"{message} (got {value})")

@@ -1,0 +1,163 @@
+"""What every classification loss does once it has described its logits."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastloss import checks, settings
+from fastloss.checks import Labels, Number
+from fastloss.engine.head import head_loss, head_rows
+from fastloss.engine.operators import needs_grad
+from fastloss.engine.precision import product_dtype
+from fastloss.formulas import Formula
+from fastloss.formulas.margins import no_margin
+from fastloss.formulas.objectives import cross_entropy
+from fastloss.plans import COS, HeadPlan, LossPlan
+
+
+class HeadStats(NamedTuple):
+    """By-products of a classification loss. Neither carries a gradient."""
+
+    predicted: Tensor  # [B], the top class without the margin; -1 for an ignored row
+    target_cos: Tensor  # [B]; 0 for an ignored row
+
+
+HeadResult = Tensor | tuple[Tensor, HeadStats]
+
+
+class Head(NamedTuple):
+    """The logits of a classification loss."""
+
+    scale: Number | None  # None leaves x unnormalised
+    normalize_weight: bool = True
+    bias: Tensor | None = None
+    margin: Formula = no_margin
+    m1: Number = 1.0
+    m2: Number = 0.0
+    m3: Number = 0.0
+    blend: Number = 0.0
+    psi: Callable[[Tensor], Tensor] | None = None
+    easy_margin: bool = False
+    straight_through: bool = False
+    filter_above: float = math.inf
+    objective: Formula = cross_entropy
+
+
+class Subset(NamedTuple):
+    """The classes that a module uses in one step. Unlike a user's `classes=`, they are not checked."""
+
+    ids: Tensor | None = None  # ascending rows of the weight, then -1 as padding; None for all
+    sparse_grad: bool = False  # needs `ids`, with no padding
+    first_class: int = 0
+    num_classes: int | None = None  # over all ranks
+    merge: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None  # every rank's rows into one
+    share: Callable[[Tensor], Tensor] | None = None  # marks a value whose gradient every rank adds to
+
+
+Classes = Labels | Subset | None
+
+
+def plan_head(
+    x: Tensor, weight: Tensor, head: Head, subset: Subset, *, ignore_index: int, smooth: bool, stats: bool, matrix: bool
+) -> HeadPlan:
+    product = product_dtype(x, weight)
+    return HeadPlan(
+        backend=settings.backend_for(x, product),
+        product=product,
+        workspace=settings.workspace_limit(weight),
+        normalize_x=head.scale is not None,
+        normalize_weight=head.normalize_weight,
+        true_norms=head.margin is not no_margin,
+        ignore_index=ignore_index,
+        first_class=subset.first_class,
+        num_classes=weight.shape[0] if subset.num_classes is None else subset.num_classes,
+        smooth=smooth,
+        stats=stats,
+        filter_above=head.filter_above,
+        compact=subset.sparse_grad,
+        matrix=matrix,
+        need_x=needs_grad(x) or needs_grad(head.scale),
+        need_weight=needs_grad(weight),
+        need_bias=needs_grad(head.bias),
+    )
+
+
+def classify(
+    x: Tensor,
+    weight: Tensor,
+    labels: Labels,
+    head: Head,
+    reduction: str,
+    ignore_index: int,
+    label_smoothing: float = 0.0,
+    return_stats: bool = False,
+    classes: Classes = None,
+) -> HeadResult:
+    labels = checks.labels("labels", labels, x)
+    checks.choice("reduction", reduction, checks.REDUCTIONS)
+    ignore_index = checks.integer("ignore_index", ignore_index)
+    smoothing = checks.constant("label_smoothing", label_smoothing, checks.FRACTION)
+    stats = checks.flag("return_stats", return_stats)
+    subset = classes if isinstance(classes, Subset) else Subset(_checked_ids(classes, weight, labels, ignore_index))
+
+    plan = plan_head(
+        x, weight, head, subset, ignore_index=ignore_index, smooth=smoothing > 0, stats=stats, matrix=False
+    )
+    scale = 1.0 if head.scale is None else head.scale
+    if subset.share is not None and isinstance(scale, Tensor) and plan.need_x:
+        scale = subset.share(scale)
+    rows, predicted, _ = head_rows(x, weight, head.bias, scale, labels, subset.ids, plan)
+    if subset.merge is not None:
+        rows, predicted = subset.merge(rows, predicted)
+    loss = finish(rows, head, plan.backend, reduction, smoothing)
+    return (loss, HeadStats(predicted, rows[COS].detach())) if stats else loss
+
+
+def finish(rows: Tensor, head: Head, backend: str, reduction: str, smoothing: float = 0.0) -> Tensor:
+    """Apply the margin and the objective to the row statistics."""
+    built_in = head.psi is None
+    if not built_in:
+        rows = torch.cat([rows[:COS], _custom_margin(rows[COS], head)[None], rows[COS + 1 :]])
+    plan = LossPlan(
+        backend,
+        head.margin.__name__,
+        head.objective.__name__,
+        head.easy_margin and built_in,
+        head.straight_through and built_in,
+        smoothing,
+        reduction,
+    )
+    return head_loss(rows, head.m1, head.m2, head.m3, head.blend, plan)
+
+
+def _custom_margin(cos: Tensor, head: Head) -> Tensor:
+    assert head.psi is not None
+    # Strictly inside (-1, 1), acos and sqrt(1 - c^2) have finite slopes.
+    edge = 1 - torch.finfo(cos.dtype).eps
+    inside = cos.detach().clamp(-edge, edge)
+    through = cos - cos.detach()
+    with torch.autocast("cpu" if cos.is_meta else cos.device.type, enabled=False):
+        value = head.psi(inside if head.straight_through else inside + through)
+    if not isinstance(value, Tensor) or value.shape != cos.shape:
+        came = list(value.shape) if isinstance(value, Tensor) else type(value).__name__
+        raise ValueError(f"psi must return a tensor of shape {list(cos.shape)}, got {came}")
+    value = value.to(cos.dtype) + (through if head.straight_through else through.detach())  # keeps a NaN
+    return torch.where(cos > 0, value, cos) if head.easy_margin else value
+
+
+def _checked_ids(classes: Labels | None, weight: Tensor, labels: Tensor, ignore_index: int) -> Tensor | None:
+    if classes is None:
+        return None
+    ids, labels, count = checks.integers("classes", classes, weight).long(), labels.long(), weight.shape[0]
+    if ids.dim() != 1 or not ids.shape[0]:
+        raise ValueError(f"classes must have shape [S] with S >= 1, got {list(ids.shape)}")
+    checks.label_range(labels, count, ignore_index)
+    ordered = ids.sort().values
+    checks.require((ordered >= -1) & (ordered < count), "classes must be rows of W, or -1 for padding")
+    checks.require((ordered[1:] != ordered[:-1]) | (ordered[1:] < 0), "classes must not repeat a row of W")
+    found = ordered[torch.searchsorted(ordered, labels.contiguous()).clamp(max=ids.shape[0] - 1)]
+    checks.require((found == labels) | (labels == ignore_index), "classes must include every label of the batch")
+    return ids.clamp(-1, count - 1)  # a failed device assert must not be followed by a stray read

@@ -1,0 +1,71 @@
+"""Empty outputs whose shapes do not depend on the back end."""
+
+import torch
+from torch import Tensor
+
+from fastloss.plans import D_M3, FIELDS, CenterPlan, HeadPlan, LossPlan, accumulator
+
+
+def class_count(weight: Tensor, classes: Tensor | None) -> int:
+    return (weight if classes is None else classes).shape[0]
+
+
+def with_centers(weight: Tensor) -> Tensor:
+    """A [C, K, D] view."""
+    return weight if weight.dim() == 3 else weight[:, None]
+
+
+def head_results(plan: HeadPlan, x: Tensor, weight: Tensor) -> list[Tensor]:
+    """The row statistics, the predicted classes and the matrix of logits."""
+    batch, exact = x.shape[0], accumulator(plan.product)
+    return [
+        x.new_empty((FIELDS, batch), dtype=exact),
+        x.new_empty(batch if plan.stats else 0, dtype=torch.int64),
+        x.new_empty((batch, weight.shape[0] if plan.matrix else 0), dtype=exact),
+    ]
+
+
+def allocate_head_backward(
+    plan: HeadPlan, x: Tensor, weight: Tensor, bias: Tensor | None, classes: Tensor | None, *_: Tensor | None
+) -> list[Tensor]:
+    """Gradients of x, weight and bias, and each row's share of the scale's."""
+
+    def gradient(parameter: Tensor | None, needed: bool) -> Tensor:
+        if parameter is None or not needed:
+            return x.new_empty(0)
+        if plan.compact:
+            return parameter.new_empty((class_count(weight, classes), *parameter.shape[1:]))
+        return torch.empty_like(parameter)  # its own layout, or autograd would copy it
+
+    rows = x.shape[0] if plan.need_x else 0
+    return [
+        x.new_empty((rows, x.shape[1])),
+        gradient(weight, plan.need_weight),
+        gradient(bias, plan.need_bias),
+        x.new_empty(rows, dtype=accumulator(plan.product)),
+    ]
+
+
+def reduced(reduction: str, like: Tensor, batch: int, dtype: torch.dtype) -> Tensor:
+    return like.new_empty((batch,) if reduction == "none" else (), dtype=dtype)
+
+
+def allocate_loss_forward(plan: LossPlan, rows: Tensor, *_: object) -> list[Tensor]:
+    """The loss, and its slope in each row statistic and additive margin."""
+    batch = rows.shape[1]
+    return [reduced(plan.reduction, rows, batch, rows.dtype), rows.new_empty((D_M3 + 1, batch))]
+
+
+def allocate_center_forward(plan: CenterPlan, x: Tensor, centers: Tensor, _: Tensor) -> list[Tensor]:
+    """The loss, each row's offset from its center, its class (or IGNORED) and the loss's divisors."""
+    exact = accumulator(torch.promote_types(x.dtype, centers.dtype))
+    return [
+        reduced(plan.reduction, x, x.shape[0], exact),
+        x.new_empty(x.shape, dtype=exact),
+        x.new_empty(x.shape[0], dtype=torch.int64),
+        x.new_empty(2, dtype=exact),
+    ]
+
+
+def allocate_center_backward(plan: CenterPlan, values: Tensor, target: Tensor, centers: Tensor) -> list[Tensor]:
+    return [torch.empty_like(centers)]

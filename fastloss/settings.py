@@ -1,0 +1,71 @@
+"""The two settings: which back end runs, and how much scratch memory it may use."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+
+from fastloss import checks
+
+HAS_TRITON = find_spec("triton") is not None
+TRITON_MAX_FEATURES = 4096  # the row kernels hold a whole embedding in registers
+
+
+class _Forced(threading.local):
+    def __init__(self) -> None:
+        self.backend: str | None = None
+
+
+_forced = _Forced()
+_workspace_limit: int | None = None
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Force "triton" or "torch" for this thread's calls, and for their backward passes."""
+    checks.choice("backend", name, ("triton", "torch"))
+    if name == "triton" and not HAS_TRITON:
+        raise RuntimeError("the triton back end needs the triton package, which is not installed")
+    previous, _forced.backend = _forced.backend, name
+    try:
+        yield
+    finally:
+        _forced.backend = previous
+
+
+def backend_for(x: Tensor, product: torch.dtype) -> str:
+    """The back end that a call on the embeddings `x`, multiplied in `product`, takes."""
+    suits_triton = product != torch.float64 and x.shape[-1] <= TRITON_MAX_FEATURES
+    if _forced.backend == "triton" and not suits_triton:
+        raise ValueError(
+            f"the triton back end takes float32, bfloat16 or float16 and up to {TRITON_MAX_FEATURES} "
+            f"features, got {product} and {x.shape[-1]}"
+        )
+    if _forced.backend is not None:
+        return _forced.backend
+    on_nvidia = x.is_cuda and torch.version.hip is None
+    if HAS_TRITON and suits_triton and on_nvidia and torch.cuda.get_device_capability(x.device)[0] >= 8:
+        return "triton"
+    return "torch"
+
+
+def set_workspace_limit(limit: int | None) -> None:
+    """Bound, in bytes, the memory that a call uses beyond its inputs, gradients and vectors.
+
+    `None` restores the default: 1 GiB plus the size of the weights. Work that does not fit is
+    recomputed in the backward pass.
+    """
+    global _workspace_limit
+    if limit is not None:
+        checks.integer("limit", limit, at_least=1)
+    _workspace_limit = None if limit is None else int(limit)
+
+
+def workspace_limit(weight: Tensor | None = None) -> int:
+    """The limit in force for a call with these weights."""
+    if _workspace_limit is not None:
+        return _workspace_limit
+    return 2**30 + (0 if weight is None else weight.numel() * weight.element_size())
