@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastloss import settings
+
 Labels = Tensor | Sequence[int] | np.ndarray
 Number = float | Tensor
 
@@ -37,9 +39,14 @@ class Checked(NamedTuple):
     buffer: Tensor
 
 
+def _readable(tensor: Tensor) -> bool:
+    """Whether the host may look at the values. Forced to Triton, CPU tensors stand in for CUDA's."""
+    return tensor.is_cpu and not torch.compiler.is_compiling() and settings.forced_backend() != "triton"
+
+
 def require(condition: Tensor, message: str) -> None:
     """Fail unless every element holds: at once on CPU, and with no wait on other devices."""
-    if not condition.is_cpu or torch.compiler.is_compiling():
+    if not _readable(condition):
         torch._assert_async(condition.all(), message)
     elif not condition.all():
         raise ValueError(message)
@@ -158,7 +165,7 @@ BAD_LABEL = "fastloss: a label is outside [0, number of classes) and is not igno
 def label_range(values: Tensor, classes: int, ignore_index: int) -> None:
     """Every int64 label is a class or `ignore_index`."""
     bad = ((values < 0) | (values >= classes)) & (values != ignore_index)
-    if not values.is_cpu or torch.compiler.is_compiling():
+    if not _readable(values):
         require(~bad, BAD_LABEL)
     elif bad.any():
         label = int(values[bad][0])

@@ -36,6 +36,10 @@ def use_backend(name: str) -> Iterator[None]:
         _forced.backend = previous
 
 
+def forced_backend() -> str | None:
+    return _forced.backend
+
+
 def backend_for(x: Tensor, product: torch.dtype) -> str:
     """The back end that a call on the embeddings `x`, multiplied in `product`, takes."""
     suits_triton = product != torch.float64 and x.shape[-1] <= TRITON_MAX_FEATURES

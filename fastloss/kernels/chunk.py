@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fastloss.kernels.access import ceil_div, padded
-from fastloss.kernels.tiles import CLASS_TILE
+from fastloss.kernels.tiles import CLASS_TILE, converts_in_pipeline
 from fastloss.outputs import class_count, with_centers
 from fastloss.plans import HeadPlan
 
@@ -29,14 +29,14 @@ class Buffers(NamedTuple):
 
 class Chunk(NamedTuple):
     first: int
-    count: int
+    size: int
     weight: Tensor  # [rows, K, D]: the chunk's own rows, or all of them if there is a list of classes
     classes: Tensor | None
     buffers: Buffers
 
     def rows_of(self, parameter: Tensor) -> Tensor:
         """The part of a tensor indexed by class that goes with `weight`."""
-        return parameter[self.first : self.first + self.count] if self.classes is None else parameter
+        return parameter[self.first : self.first + self.size] if self.classes is None else parameter
 
     @property
     def copy(self) -> Tensor | None:
@@ -45,7 +45,7 @@ class Chunk(NamedTuple):
     @property
     def operand(self) -> tuple[Tensor, Tensor | None]:
         """The weights to multiply once they are staged, and the list that indexes them."""
-        return (self.weight, self.classes) if self.copy is None else (self.copy[: self.count], None)
+        return (self.weight, self.classes) if self.copy is None else (self.copy[: self.size], None)
 
 
 def needs_copy(plan: HeadPlan, weight: Tensor) -> bool:
@@ -54,12 +54,14 @@ def needs_copy(plan: HeadPlan, weight: Tensor) -> bool:
     return weight.dtype != plan.product or (plan.product == torch.float16 and plan.normalize_weight)
 
 
-def stages_in_sweep(plan: HeadPlan, batch: int, centers: int) -> bool:
+def stages_in_sweep(plan: HeadPlan, x: Tensor, centers: int) -> bool:
     """Whether the sweep takes the norms itself, which saves a pass over the weights.
 
     float16 must know a norm before it rounds.
     """
-    return plan.product != torch.float16 and centers == 1 and batch <= _MAX_FUSED_BATCH and not plan.matrix
+    if plan.product == torch.float16 or centers > 1 or len(x) > _MAX_FUSED_BATCH or plan.matrix:
+        return False
+    return plan.product == torch.float32 or converts_in_pipeline(x)
 
 
 def partial_budget(workspace: int) -> int:
@@ -81,7 +83,7 @@ def kept_width(plan: HeadPlan, x: Tensor, weight: Tensor, classes: Tensor | None
 
 def allocate(plan: HeadPlan, x: Tensor, weight: Tensor, width: int, for_backward: bool) -> Buffers:
     batch, (_, centers, features) = x.shape[0], with_centers(weight).shape
-    copies = needs_copy(plan, weight) and (for_backward or not stages_in_sweep(plan, batch, centers))
+    copies = needs_copy(plan, weight) and (for_backward or not stages_in_sweep(plan, x, centers))
     return Buffers(
         x.new_empty((centers, batch, width if for_backward and not plan.matrix else 0), dtype=plan.product),
         x.new_empty((0 if plan.matrix else width // CLASS_TILE, padded(batch)), dtype=torch.float32),

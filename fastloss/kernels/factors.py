@@ -72,7 +72,7 @@ def factors_kernel(
 
 def from_exponentials(plan: HeadPlan, chunk: Chunk, state: Tensor, upstream: Tensor) -> list[LogitGradient]:
     """G for each sub-center, from the gradient of the row statistics."""
-    batch, tiles, scaled = upstream.shape[1], ceil_div(chunk.count, CLASS_TILE), plan.product == torch.float16
+    batch, tiles, scaled = upstream.shape[1], ceil_div(chunk.size, CLASS_TILE), plan.product == torch.float16
     factors = state.new_empty((tiles, state.shape[1]))
     shift = state.new_empty(batch) if plan.smooth else None
     peaks = (state.new_empty(batch), state.new_empty(tiles)) if scaled else (None, None)

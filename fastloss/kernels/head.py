@@ -46,7 +46,7 @@ def _stage(plan: HeadPlan, chunk: Chunk) -> None:
 def _stage_and_sweep(
     plan: HeadPlan, operand: Tensor, state: Tensor, target: Tensor, chunk: Chunk, bias: Tensor | None
 ) -> Tensor:
-    fused = chunking.stages_in_sweep(plan, len(operand), chunk.weight.shape[1])
+    fused = chunking.stages_in_sweep(plan, operand, chunk.weight.shape[1])
     if not fused:
         _stage(plan, chunk)
     return sweep(plan, operand, state, target, chunk, bias, fused)
@@ -75,7 +75,7 @@ def head_forward(
     for chunk in chunking.chunks(plan, x, weight, classes, Buffers(*kept), for_backward=False):
         if plan.matrix:
             _stage(plan, chunk)
-            out = logits[:, chunk.first : chunk.first + chunk.count]
+            out = logits[:, chunk.first : chunk.first + chunk.size]
             matrix(operand, state[ROW_FACTOR.value], chunk.operand[0][:, 0], chunk.buffers.norms, out)
         else:
             tables = _stage_and_sweep(plan, operand, state, places, chunk, bias)
@@ -110,7 +110,7 @@ def head_backward(
     partials = state.new_empty((splits if plan.need_x else 0, batch, features))
 
     for chunk in chunking.chunks(plan, x, weight, classes, Buffers(*kept), for_backward=True):
-        span = slice(chunk.first, chunk.first + chunk.count)
+        span = slice(chunk.first, chunk.first + chunk.size)
         if d_matrix is not None and plan.matrix:
             _stage(plan, chunk)
             gradients = [from_matrix(plan, d_matrix[:, span], state)]

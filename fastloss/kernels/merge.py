@@ -82,4 +82,5 @@ def merge(
         *(strided(chunk.buffers.offsets), strided(tables), target, chunk.classes if plan.stats else None),
         *(strided(state), stats, predicted if plan.stats else None),
         *(batch, tables.shape[1], chunk.first, plan.first_class, plan.smooth, CLASS_TILE, _ROWS, _TILES),
+        maxnreg=255,
     )

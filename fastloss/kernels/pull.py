@@ -124,7 +124,7 @@ def pull(
         fresh, fresh_sums = torch.empty_like(partials), None if sums is None else torch.empty_like(sums)
         pull(gradient, weight, classes, column_factors, product, fresh, False, fresh_sums)
         partials += fresh
-        if sums is not None:
+        if sums is not None and fresh_sums is not None:
             sums += fresh_sums
         return
     splits, batch, features = partials.shape

@@ -19,41 +19,17 @@ tangent = lowered(geometry.tangent)
 
 
 @triton.jit
-def _pushed(
-    values: Strided,
-    factors: tl.tensor,
-    shifts: tl.tensor,
-    operand: tl.tensor,
-    row_factors: tl.tensor,
-    inward: tl.tensor,
-    slots: tl.tensor,
-    stored: tl.tensor,
-    features: tl.tensor,
-    batch: tl.tensor,
-    D: tl.constexpr,
-    STEP: tl.constexpr,
-    PRECISION: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """One block of G.T @ x, and G's column sums. The compiler drops whichever is not used."""
-    pushed = tl.zeros([slots.shape[0], features.shape[0]], tl.float32)
-    summed = tl.zeros([slots.shape[0], STEP], tl.float32)
-    lanes = tl.arange(0, STEP)
-    kept_pointers, x_offsets = at(values, lanes[None, :], slots[:, None]), lanes[:, None] * D + features[None, :]
-    for start in range(0, batch, STEP):
-        rows, valid = start + lanes, lanes < batch - start
-        kept = tl.load(kept_pointers, stored[:, None] & valid[None, :], 0.0).to(tl.float32)
-        gradient = kept
-        if factors is not None:
-            gradient *= tl.load(factors + rows, valid, 0.0)[None, :]
-        if shifts is not None:
-            gradient = tl.where(kept < 0.0, 0.0, gradient + tl.load(shifts + rows, valid, 0.0)[None, :])
-        summed += gradient
-        gradient *= (tl.load(row_factors + rows, valid, 0.0) * inward)[None, :]
-        x = tl.load(operand + x_offsets, valid[:, None] & within(features, D, features.numel)[None, :], 0.0)
-        pushed = tl.dot(gradient.to(x.dtype), x, pushed, input_precision=PRECISION)
-        kept_pointers += tl.full([], STEP, tl.int64) * values[1]
-        operand += STEP * D
-    return pushed, tl.sum(summed, 1)
+def _gradient(
+    pointers: tl.tensor, stored: tl.tensor, factors: tl.tensor, shifts: tl.tensor, rows: tl.tensor, valid: tl.tensor
+) -> tl.tensor:
+    """A block of G.T."""
+    kept = tl.load(pointers, stored[:, None] & valid[None, :], 0.0).to(tl.float32)
+    gradient = kept
+    if factors is not None:
+        gradient *= tl.load(factors + rows, valid, 0.0)[None, :]
+    if shifts is not None:
+        gradient = tl.where(kept < 0.0, 0.0, gradient + tl.load(shifts + rows, valid, 0.0)[None, :])
+    return gradient
 
 
 @triton.jit(do_not_specialize=["batch", "count"])
@@ -84,16 +60,19 @@ def push_kernel(
 ) -> None:
     slots, tile = block(tl.program_id(0), CLASSES), (tl.program_id(0) // (TILE // CLASSES)).to(tl.int64)
     out_rows, out_valid = class_rows(out_classes, slots, count)
-    stored, lanes = slots < width, tl.arange(0, FEATURES)
+    stored, lanes = slots < width, tl.arange(0, STEP)
+    first_kept, kept_step = at(values, lanes[None, :], slots[:, None]), tl.full([], STEP, tl.int64) * values[1]
     tile_factors = None if factors is None else factors[0] + tile * factors[1]
     inward, outward = 1.0, 1.0
     if tile_peaks is not None:
         inward, outward = into_range(tl.load(tile_peaks + tile))
+
     if d_bias is not None:
-        _, summed = _pushed(
-            values, tile_factors, shifts, operand, row_factors, inward, slots, stored, lanes, batch, D, STEP, PRECISION
-        )
-        tl.store(d_bias[0] + out_rows * d_bias[1], summed.to(d_bias[0].dtype.element_ty), out_valid)
+        summed, kept = tl.zeros([CLASSES, STEP], tl.float32), first_kept
+        for row in range(0, batch, STEP):
+            summed += _gradient(kept, stored, tile_factors, shifts, row + lanes, lanes < batch - row)
+            kept += kept_step
+        tl.store(d_bias[0] + out_rows * d_bias[1], tl.sum(summed, 1).to(d_bias[0].dtype.element_ty), out_valid)
 
     if d_weight is not None:
         ids, valid = class_rows(weight_classes, slots, count)
@@ -105,13 +84,18 @@ def push_kernel(
         radial = tl.zeros([CLASSES, 1], tl.float32)
         last: tl.constexpr = (D - 1) // FEATURES * FEATURES
         for start in tl.range(0, D, FEATURES, disable_licm=True):
-            pushed, _ = _pushed(
-                *(values, tile_factors, shifts, operand, row_factors, inward, slots, stored, start + lanes, batch),
-                *(D, STEP, PRECISION),
-            )
-            pushed *= outward
-            features = (start + lanes)[None, :]
+            features = start + tl.arange(0, FEATURES)[None, :]
             inside = within(features, D, FEATURES)
+            pushed, kept, x_block = tl.zeros([CLASSES, FEATURES], tl.float32), first_kept, operand
+            for row in range(0, batch, STEP):
+                live = lanes < batch - row
+                gradient = _gradient(kept, stored, tile_factors, shifts, row + lanes, live)
+                gradient *= (tl.load(row_factors + row + lanes, live, 0.0) * inward)[None, :]
+                x = tl.load(x_block + (lanes[:, None] * D + features), live[:, None] & inside, 0.0)
+                pushed = tl.dot(gradient.to(x.dtype), x, pushed, input_precision=PRECISION)
+                kept += kept_step
+                x_block += STEP * D
+            pushed *= outward
             if NORMALIZE:
                 w = tl.load(at(weight, ids[:, None], features), valid[:, None] & inside, 0.0).to(tl.float32)
                 radial += xp.row_dot(pushed, w) * factor
@@ -143,6 +127,9 @@ def push(
 ) -> None:
     (batch, features), count = operand.shape, len(weight if weight_classes is None else weight_classes)
     shape = tiles_for(operand, operand.dtype).push
+    plain = out_classes is None and weight_classes is None and gradient.factors is not None and gradient.shift is None
+    if not (plain and (d_weight is None or d_weight.is_contiguous())):
+        shape = shape._replace(rows=64, columns=shape.rows * shape.columns // 128)  # frees registers for addresses
     push_kernel[(ceil_div(count, shape.rows),)](
         *(strided(gradient.values), gradient.values.shape[1], strided(gradient.factors), gradient.shift),
         *(gradient.tile_peaks, operand, row_factors, vectors(weight), weight_classes, norms[0], norms[1]),

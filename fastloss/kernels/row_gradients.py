@@ -78,7 +78,7 @@ def row_gradients(
     """Fill dx and d_scale. Returns the targets' [B, D] terms if the weight needs a gradient."""
     batch, features = x.shape
     d_target = state.new_empty((batch, features)) if plan.need_weight else None
-    shape = row_block(features, 512)
+    shape = row_block(features)
     row_gradients_kernel[shape.grid(batch)](
         *(strided(x), strided(weight), strided(places), strided(state), upstream),
         *((partials, dx, d_scale) if plan.need_x else (None, None, None)),

@@ -72,7 +72,7 @@ def scatter(
 ) -> None:
     """Add to out [C, K, D] and bias_out [C]. Negative rows are skipped."""
     _, sub_centers, features = (1, 1, 1) if out is None else out.shape
-    shape = row_block(features, 1)
+    shape = row_block(features)
     scatter_kernel[(len(rows), sub_centers)](
         *(rows, centers if sub_centers > 1 else None, values, strided(out), bias_values, strided(bias_out)),
         *(len(rows), features, shape.features),

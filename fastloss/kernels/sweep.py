@@ -6,6 +6,7 @@ tile, so the backward pass is two products with nothing recomputed. The target i
 
 import math
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -15,7 +16,7 @@ from fastloss.kernels.access import Strided, block, ceil_div, class_rows, stride
 from fastloss.kernels.chunk import Chunk
 from fastloss.kernels.product import tile_product
 from fastloss.kernels.stage import divisor
-from fastloss.kernels.targets import ROW_FACTOR, SCALE
+from fastloss.kernels.targets import IGNORED, ROW_FACTOR, SCALE
 from fastloss.kernels.tiles import CLASS_TILE, fitted, precision, tiles_for
 from fastloss.plans import HeadPlan
 
@@ -102,7 +103,8 @@ def sweep_kernel(
         filtered = logits > ceiling[:, None]
         logits = tl.where(filtered, 0.0, logits)
 
-    own = tl.load(target + rows, row_valid, -1)
+    own = tl.load(target + rows, row_valid, IGNORED)
+    logits = tl.where(own[:, None] == IGNORED, -float("inf"), logits)
     if classes is None:  # compared in 32 bits, which halves the registers
         own_lane = tl.minimum(tl.maximum(own - first - tile.to(tl.int64) * COLUMNS, -1), COLUMNS).to(tl.int32)
         logits = tl.where(own_lane[:, None] == lanes[None, :], -float("inf"), logits)
@@ -136,17 +138,21 @@ def sweep(
 ) -> Tensor:
     """Fill the chunk's buffers and return its tables. With `stage` the weights come unstaged."""
     (batch, features), buffers = operand.shape, chunk.buffers
-    centers, tiles = chunk.weight.shape[1], ceil_div(chunk.count, CLASS_TILE)
+    centers, tiles = chunk.weight.shape[1], ceil_div(chunk.size, CLASS_TILE)
     tables = state.new_empty((4, tiles, state.shape[1]))
     shape = tiles_for(operand, plan.product).sweep
-    rows = shape.rows if centers == 1 else 32  # the best so far and its index need registers too
     weight = chunk.weight if stage else chunk.operand[0]
+    rows = shape.rows
+    if centers > 1:  # the best so far and its index need registers too
+        rows = 32
+    elif plan.product == torch.float32 and (chunk.classes is not None or weight.stride(2) != 1):
+        rows //= 2  # as does a pointer to each row
     copy = chunk.copy[:, 0] if stage and chunk.copy is not None else None
     sweep_kernel[(tiles * ceil_div(batch, rows),)](
         *(operand, strided(state), target, vectors(weight), chunk.classes),
         *(strided(None if bias is None else chunk.rows_of(bias)), vectors(copy), strided(buffers.norms)),
         *(strided(buffers.exponentials if buffers.exponentials.shape[2] else None), strided(buffers.offsets)),
-        *(strided(tables), batch, chunk.count, chunk.first, plan.filter_above, features, centers),
+        *(strided(tables), batch, chunk.size, chunk.first, plan.filter_above, features, centers),
         STAGE=stage,
         COMPACT=not stage and chunk.copy is not None,
         NORMALIZE=plan.normalize_weight,

@@ -34,18 +34,20 @@ class Tiles(NamedTuple):
     push: Tile  # classes x features, summed over the batch
 
 
-_SMALL = Tiles(Tile(64, 128, 32, 8, 2), Tile(64, 128, 32, 8, 2), Tile(64, 128, 32, 8, 2))
-_CONSUMER = Tiles(Tile(128, 128, 32, 8, 3), Tile(128, 128, 32, 8, 3), Tile(64, 256, 32, 8, 3))
-# (for half products, for float32), by compute capability
-TABLE = {
-    80: (_CONSUMER, _SMALL),
-    89: (_CONSUMER, _SMALL),
-    90: (
-        Tiles(Tile(128, 128, 64, 8, 3), Tile(128, 256, 64, 8, 3), Tile(128, 256, 32, 8, 4)),
-        Tiles(Tile(128, 128, 32, 8, 3), Tile(128, 128, 32, 8, 3), Tile(128, 128, 32, 8, 3)),
-    ),
-    100: (_CONSUMER, _SMALL),
-}
+# For half products, then for float32.
+_AMPERE = (
+    Tiles(Tile(128, 128, 32, 8, 3), Tile(128, 128, 32, 8, 3), Tile(64, 128, 32, 8, 4)),
+    Tiles(Tile(64, 128, 16, 8, 3), Tile(64, 128, 16, 8, 3), Tile(64, 64, 16, 8, 4)),
+)
+_HOPPER = (
+    Tiles(Tile(128, 128, 64, 8, 3), Tile(128, 256, 64, 8, 3), Tile(64, 256, 32, 8, 4)),
+    Tiles(Tile(128, 128, 32, 8, 3), Tile(128, 128, 32, 8, 3), Tile(128, 64, 32, 8, 3)),
+)
+_BLACKWELL = (
+    Tiles(Tile(128, 128, 64, 8, 3), Tile(128, 256, 64, 8, 3), Tile(128, 128, 64, 8, 3)),
+    Tiles(Tile(128, 128, 32, 8, 3), Tile(128, 128, 32, 8, 3), Tile(128, 64, 32, 8, 3)),
+)
+TABLE = {80: _AMPERE, 89: _AMPERE, 90: _HOPPER, 100: _BLACKWELL, 120: _AMPERE}  # by compute capability
 _INTERPRETED = 90
 
 
@@ -73,6 +75,14 @@ def tiles_for(like: Tensor, product: torch.dtype) -> Tiles:
     return TABLE.get(capability(like), TABLE[89])[product == torch.float32]
 
 
+def converts_in_pipeline(like: Tensor) -> bool:
+    """Whether weights that a product loop rounds and stores are still loaded ahead of time.
+
+    With `mma.sync`, Triton leaves such a load out of the pipeline.
+    """
+    return capability(like) // 10 in (9, 10)
+
+
 def fitted(size: int, length: int) -> int:
     """A tile side no longer than a constant `length` needs, and no shorter than tensor cores take."""
     return min(size, max(triton.next_power_of_2(length), 16))
@@ -96,11 +106,11 @@ class RowBlock(NamedTuple):
 
     @property
     def options(self) -> dict[str, int]:
-        return {"ROWS": self.rows, "FEATURES": self.features, "num_warps": self.warps}
+        return {"ROWS": self.rows, "FEATURES": self.features, "num_warps": self.warps, "maxnreg": 255}
 
 
 @cache
 def row_block(features: int, elements: int = 1024) -> RowBlock:
     width = max(triton.next_power_of_2(features), 16)
-    rows = max(elements // width, 1)
+    rows = max(elements // width, 2)  # the interpreter drops the fill value of a one-element load
     return RowBlock(rows, width, 4 if rows * width <= 1024 else 8)

@@ -25,12 +25,13 @@ class Softmax(ClassificationHead):
     """`fastloss.softmax`, with a bias if `bias=True`."""
 
     function = classification.softmax
+    bias: nn.Parameter | None
 
     def __init__(self, num_classes: int, embedding_size: int, *, bias: bool = False, **options: Any) -> None:
         checks.flag("bias", bias)
         super().__init__(num_classes, embedding_size, **options)
         self.register_parameter("bias", nn.Parameter(self.weight.new_empty(len(self.weight))) if bias else None)
-        if bias:
+        if self.bias is not None:
             self._draw(self.bias)
 
     def _initialize(self, parameter: Tensor, generator: torch.Generator | None) -> None:

@@ -1,0 +1,61 @@
+"""Time and peak memory of a step, for `python -m fastloss` and the benchmarks."""
+
+import ctypes
+import gc
+import re
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+Step = Callable[[], object]
+
+
+def _seconds(step: Step, calls: int, device: torch.device) -> float:
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        step()
+    synchronize()
+    return (time.perf_counter() - start) / calls
+
+
+def milliseconds(
+    steps: dict[str, Step], device: torch.device, rounds: int = 5, burst: float = 0.03
+) -> dict[str, float]:
+    """Each step's median time. They take turns, so that a busy moment slows them all.
+
+    A turn repeats a short step for `burst` seconds.
+    """
+    calls = {}
+    for name, step in steps.items():
+        if (first := _seconds(step, 1, device)) > burst:  # the first call may have compiled
+            first = _seconds(step, 1, device)
+        calls[name] = max(int(burst / first), 1)
+    turns = [{name: _seconds(step, calls[name], device) for name, step in steps.items()} for _ in range(rounds)]
+    return {name: 1e3 * statistics.median(turn[name] for turn in turns) for name in steps}
+
+
+def _resident(field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def peak_bytes(step: Step, device: torch.device) -> int | None:
+    """The most memory that a step holds beyond what was held before it. On CPU only Linux tells."""
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        step()
+        return torch.cuda.max_memory_allocated(device) - before
+    if sys.platform != "linux":
+        return None
+    ctypes.CDLL(None).malloc_trim(0)  # or the step could reuse freed pages unseen
+    Path("/proc/self/clear_refs").write_text("5")
+    before = _resident("VmRSS")
+    step()
+    return _resident("VmHWM") - before

@@ -1,0 +1,45 @@
+import os
+
+import pytest
+import torch
+
+# Triton reads this when it is imported.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+from support.backends import running_on
+
+import fastloss
+
+
+def pytest_addoption(parser):
+    parser.addoption("--architectures", default="89,90", help="compute capabilities to compile the kernels for")
+
+
+def pytest_generate_tests(metafunc):
+    if "architecture" in metafunc.fixturenames:
+        metafunc.parametrize("architecture", [int(a) for a in metafunc.config.getoption("architectures").split(",")])
+
+
+def pytest_collection_modifyitems(items):
+    """Spread the slow tests over the start of each worker's share."""
+    slow = [item for item in items if item.get_closest_marker("slow")]
+    quick = [item for item in items if not item.get_closest_marker("slow")]
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+    items[:] = [item for worker in range(workers) for item in slow[worker::workers] + quick[worker::workers]]
+
+
+@pytest.fixture(autouse=True)
+def _clean_settings():
+    torch.manual_seed(0)
+    yield
+    fastloss.set_workspace_limit(None)
+
+
+@pytest.fixture(params=["torch", "triton"])
+def backend(request):
+    """Runs the test on each back end. Kernels run on the GPU if there is one, else audited in the interpreter."""
+    with running_on(request.param) as running:
+        yield running

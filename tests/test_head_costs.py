@@ -1,0 +1,70 @@
+"""What a head costs, counted rather than timed: bytes, products, launches and memory."""
+
+from unittest.mock import patch
+
+import pytest
+import torch
+from support.backends import HAS_GPU, running_on
+from support.memory import PeakMemory
+
+import fastloss
+
+interpreter_only = pytest.mark.skipif(HAS_GPU, reason="the interpreter does the counting")
+
+
+def step(batch, classes, features, device="cpu"):
+    x, W = (torch.randn(rows, features, device=device, requires_grad=True) for rows in (batch, classes))
+    labels, one = torch.arange(batch, device=device) % 100, torch.ones((), device=device)
+
+    def run():
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = fastloss.arcface(x, W, labels)
+        return torch.autograd.grad(loss, [x, W], one)
+
+    return run
+
+
+@interpreter_only
+@pytest.mark.parametrize(("batch", "kilobytes"), [(128, 8), (512, 10.5)])
+def test_traffic_products_and_launches(batch, kilobytes):
+    logs = []
+    for run in (step(batch, classes, 512) for classes in (128, 256)):
+        with running_on("triton") as backend, backend.audited() as log:
+            run()
+        logs.append(log)
+    assert (logs[1].total("bytes") - logs[0].total("bytes")) / 128 <= kilobytes * 1024
+    assert logs[1].total("flops") == 3 * 2 * batch * 256 * 512
+    assert len(logs[1].launches) <= 11  # autograd adds one, to fill the upstream gradient
+
+
+@interpreter_only
+@pytest.mark.parametrize("frozen", ["x", "W"])
+def test_no_product_for_a_gradient_that_nobody_needs(frozen):
+    x, W = (torch.randn(128, 32, requires_grad=name != frozen) for name in "xW")
+    labels = torch.arange(128)
+    with running_on("triton") as backend, backend.audited() as log:
+        fastloss.arcface(x, W, labels).backward()
+    assert log.total("flops") == 2 * 2 * 128 * 128 * 32
+
+
+def workspace(run, batch, classes, features):
+    """Peak bytes beyond the gradients and a generous allowance for vectors."""
+    with PeakMemory() as memory:
+        run()
+    assert memory.peak > 4 * classes * features
+    return memory.peak - 4 * (classes + batch) * features - 4 * (16 * batch * features + 2 * classes)
+
+
+@pytest.mark.parametrize(("batch", "limit"), [(512, None), (20_000, None), (512, 100 * 2**20), (1, 2**20)])
+def test_kernels_stay_within_the_workspace(batch, limit):
+    triton = pytest.importorskip("triton")
+    fastloss.set_workspace_limit(limit)
+    run = step(batch, 1_000_000, 512, "meta")
+    with running_on("triton"), patch.object(triton.KernelInterface, "__getitem__", lambda *_: lambda *_, **__: None):
+        assert workspace(run, batch, 1_000_000, 512) <= (limit or 2**30 + 4 * 512_000_000)
+
+
+@pytest.mark.parametrize("limit", [2**21, 2**24])
+def test_pytorch_stays_within_the_workspace(limit):
+    fastloss.set_workspace_limit(limit)
+    assert workspace(step(512, 100_000, 16), 512, 100_000, 16) <= limit

@@ -1,0 +1,146 @@
+"""Both back ends against the float64 reference."""
+
+import math
+
+import pytest
+import torch
+from support import reference
+from support.backends import running_on
+from support.compare import DTYPES, assert_matches, differentiate, errors, place, relative_error, under
+from support.variants import HEADS, Variant, head_inputs
+
+import fastloss
+
+LOSSES = ["softmax", "lsoftmax", "sphereface", "cosface", "arcface"]
+CASES = [(name, dtype) for name, variant in HEADS.items() for dtype in (DTYPES if variant.products else DTYPES[:2])]
+
+
+@pytest.mark.parametrize(("name", "dtype"), CASES, ids=str)
+def test_variant(backend, name, dtype):
+    assert_matches(backend, HEADS[name].loss, head_inputs(HEADS[name], dtype), dtype)
+
+
+@pytest.mark.parametrize("name", HEADS)
+def test_float64(name):
+    arguments = place(head_inputs(HEADS[name]), "cpu", torch.float64)
+    with running_on("torch") as backend:
+        assert_matches(backend, HEADS[name].loss, arguments, torch.float64)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", ["arcface", "arcface-everything", "softmax-bias", "softmax-sampled", "margin-logits"])
+def test_past_the_workspace_limit(backend, name, dtype):
+    fastloss.set_workspace_limit(1)
+    assert_matches(backend, HEADS[name].loss, head_inputs(HEADS[name], dtype, batch=21), dtype)
+
+
+def test_part_of_the_exponentials_kept():
+    fastloss.set_workspace_limit(300_000)
+    with running_on("torch") as backend:
+        assert_matches(backend, "arcface", head_inputs(HEADS["arcface"], classes=3000))
+
+
+@pytest.mark.parametrize(
+    ("batch", "classes", "features", "dtype"),
+    [
+        (1, 2, 2, torch.float32),
+        (3, 129, 3, torch.bfloat16),
+        (150, 700, 17, torch.float32),
+        (130, 260, 300, torch.float32),
+        (130, 520, 512, torch.bfloat16),
+        (9, 140, 520, torch.float16),
+        (2, 5, 4096, torch.bfloat16),
+    ],
+    ids=str,
+)
+def test_ragged_sizes(backend, batch, classes, features, dtype):
+    assert_matches(backend, "arcface", head_inputs(HEADS["arcface"], dtype, batch, classes, features), dtype)
+
+
+def test_more_tiles_than_one_merge_step(backend):
+    assert_matches(backend, "arcface", head_inputs(HEADS["arcface-stats"], batch=3, classes=17000, features=4))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", LOSSES)
+def test_error_is_within_twice_plain_pytorch(backend, name, dtype):
+    arguments = head_inputs(Variant(name), dtype, features=136)
+    exact = differentiate(getattr(reference, name), place(arguments, "cpu", torch.float64))
+    plain = differentiate(
+        under(torch.autocast("cpu", dtype, dtype != torch.float32), getattr(reference, name)), arguments
+    )
+    for key, error in errors(backend, name, arguments, dtype).items():
+        assert error <= 2 * relative_error(plain[key], exact[key]) + 4 * torch.finfo(dtype).eps, key
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("degrees", [0.5, 10.0])
+@pytest.mark.parametrize("name", ["cosface", "arcface"])
+def test_late_in_training(backend, name, degrees, dtype):
+    W, labels = torch.randn(200, 256), torch.randint(200, (24,))
+    W[1::2] = W[::2] + 1.5 * W[1::2]  # each class has one near rival
+    x = reference.unit(W[labels]) + math.tan(math.radians(degrees)) * reference.unit(torch.randn(24, 256))
+    assert_matches(backend, name, {"x": x.requires_grad_(), "W": W.requires_grad_(), "labels": labels}, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("x_size", "w_size"), [(1e-6, 1e6), (1e6, 1e-6)])
+def test_magnitude_does_not_matter(backend, x_size, w_size, dtype):
+    arguments = head_inputs(HEADS["arcface"], dtype, batch=9, classes=140)
+    arguments["x"].data *= x_size
+    arguments["W"].data *= w_size
+    assert_matches(backend, "arcface", arguments, dtype)
+
+
+@pytest.mark.parametrize("upstream", [1e-8, 65536.0])
+def test_float16_gradients_keep_their_range(backend, upstream):
+    arguments = head_inputs(HEADS["arcface"], torch.float16, batch=9, classes=140)
+    exact = differentiate(reference.arcface, place(arguments, "cpu", torch.float64), torch.tensor(upstream))
+    inputs, upstream = place(arguments, backend.device), torch.tensor(upstream, device=backend.device)
+    with backend.audited():
+        found = differentiate(under(backend.autocast(torch.float16), fastloss.arcface), inputs, upstream)
+    assert max(relative_error(found[key], exact[key]) for key in exact) < 3e-3
+
+
+@pytest.mark.parametrize("limit", [None, 1])
+@pytest.mark.parametrize("name", ["arcface-stats", "softmax-bias", "arcface-everything"])
+def test_stats(backend, name, limit):
+    fastloss.set_workspace_limit(limit)
+    arguments = head_inputs(HEADS[name])
+    x, W, labels = (arguments[key].detach() for key in ("x", "W", "labels"))
+    _, stats = getattr(fastloss, HEADS[name].loss)(**place(arguments, backend.device))
+    cos = reference.cosines(x, W)
+    scores = x @ W.T + arguments["bias"] if "bias" in arguments else cos.clone()
+    if "classes" in arguments:
+        scores[:, ~torch.isin(torch.arange(len(W)), arguments["classes"])] = -math.inf
+    assert torch.equal(stats.predicted.cpu(), torch.where(labels < 0, -1, scores.argmax(1)))
+    torch.testing.assert_close(stats.target_cos.cpu(), torch.where(labels < 0, 0, reference.own(cos, labels)))
+    assert not stats.target_cos.requires_grad
+
+
+def test_ties_go_to_the_first_class_and_sub_center(backend):
+    W = backend.tensor(torch.tensor([[0.0, 1.0], [2.0, 0.0]]).repeat(150, 1)[:, None].repeat(1, 2, 1))
+    loss, stats = fastloss.cosface(backend.tensor([[1.0, 0.5]]), W, [201], scale=2.0, return_stats=True)
+    loss.backward()
+    assert int(stats.predicted) == 1
+    assert W.grad[:, 0].norm(dim=1).min() > 0
+    assert W.grad[:, 1].abs().max() == 0
+
+
+def test_margin_logits_with_sub_centers(backend):
+    assert_matches(backend, "margin_logits", head_inputs(Variant("margin_logits", {"m2": 0.5}, "sub-centers")))
+
+
+def test_similarity_with_itself(backend):
+    assert_matches(backend, "similarity", {"a": torch.randn(140, 9, requires_grad=True)})
+
+
+def test_smoothing_is_pytorchs(backend):
+    x, W, labels = (
+        backend.tensor(torch.randn(9, 5)),
+        backend.tensor(torch.randn(7, 5)),
+        backend.tensor(range(9), torch.int64) % 7,
+    )
+    logits = fastloss.margin_logits(x, W, labels, m2=0.5)
+    wanted = torch.nn.functional.cross_entropy(logits, labels, label_smoothing=0.3)
+    torch.testing.assert_close(fastloss.arcface(x, W, labels, label_smoothing=0.3), wanted)

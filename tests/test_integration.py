@@ -1,0 +1,121 @@
+"""The losses among PyTorch's other machinery."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from support.backends import needs_triton, running_on
+from support.compare import differentiate, place
+from support.variants import HEADS, head_inputs
+from torch.utils.checkpoint import checkpoint
+
+import fastloss
+
+NAMES = ["arcface", "softmax-bias", "center", "similarity"]
+
+
+def call(name, backend, **sizes):
+    """A variant as a function of its first argument, and that argument."""
+    arguments = place(head_inputs(HEADS[name], batch=9, classes=20, **sizes), backend.device)
+    first = arguments.pop(next(iter(arguments)))
+
+    def function(x):
+        result = getattr(fastloss, HEADS[name].loss)(x, **arguments)
+        return (result[0] if isinstance(result, tuple) else result).sum()
+
+    return function, first
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_bits_repeat_and_backward_runs_twice(backend, name):
+    function, x = call(name, backend)
+    loss = function(x)
+    first, second = (torch.autograd.grad(loss, x, retain_graph=True)[0] for _ in range(2))
+    assert torch.equal(first, second)
+    assert torch.equal(first, torch.autograd.grad(function(x), x)[0])
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_second_derivatives_raise(backend, name):
+    function, x = call(name, backend)
+    with pytest.raises(RuntimeError, match="second derivatives"):
+        torch.autograd.grad(function(x), x, create_graph=True)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing(backend, name, reentrant):
+    function, x = call(name, backend)
+    checkpoint(function, x, use_reentrant=reentrant).backward()
+    assert torch.equal(x.grad, torch.autograd.grad(function(x), x)[0])
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_without_gradients(backend, name, mode):
+    function, x = call(name, backend)
+    with mode():
+        loss = function(x)
+    torch.testing.assert_close(loss, function(x))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_grad_scaler_sees_an_overflow(backend, name):
+    function, x = call(name, backend, features=128)
+    optimizer, before = torch.optim.SGD([x], lr=0.1), x.detach().clone()
+    for scale, steps in ((float("inf"), False), (1024.0, True)):
+        scaler = torch.amp.GradScaler(backend.device, init_scale=scale)
+        optimizer.zero_grad()
+        with backend.autocast(torch.float16):
+            loss = function(x)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        assert torch.equal(x, before) != steps
+
+
+def test_non_contiguous_upstream(backend):
+    arguments = place(head_inputs(HEADS["cosface"]), backend.device)
+    upstream = torch.randn(37, 2, device=backend.device)[:, 0]
+    found, wanted = (differentiate(fastloss.cosface, arguments, u) for u in (upstream, upstream.contiguous()))
+    torch.testing.assert_close(found, wanted, rtol=0, atol=0)
+
+
+@needs_triton
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_backward_keeps_the_forced_backend(checkpointed):
+    with running_on("triton") as backend:
+        function, x = call("arcface", backend)
+        wanted = torch.autograd.grad(function(x), x)[0]
+        loss = checkpoint(function, x, use_reentrant=False) if checkpointed else function(x)
+    with running_on("torch"):
+        assert torch.equal(torch.autograd.grad(loss, x)[0], wanted)
+
+
+@pytest.mark.parametrize(
+    "name", [*NAMES, "lsoftmax", "cosface-learned", "psi", "arcface-everything", "arcface-transposed", "margin-logits"]
+)
+def test_compile(backend, name):
+    torch.compiler.reset()
+    function = getattr(fastloss, HEADS[name].loss)
+    compiled = torch.compile(function, fullgraph=True, backend="inductor" if name == "arcface" else "aot_eager")
+    for batch in (9, 5):
+        arguments = place(head_inputs(HEADS[name], batch=batch, classes=20), backend.device)
+        torch.testing.assert_close(differentiate(compiled, arguments), differentiate(function, arguments))
+
+
+def test_import_and_run_without_triton():
+    script = "import sys; sys.modules['triton'] = None; import torch, fastloss; "
+    script += "print(fastloss.cosface(torch.eye(2), torch.eye(2), [1, 0]).item())"
+    assert float(subprocess.check_output([sys.executable, "-c", script])) == pytest.approx(86.4)
+
+
+@pytest.mark.parametrize(("limit", "error"), [(0, ValueError), (1.5, TypeError)])
+def test_bad_workspace_limit(limit, error):
+    with pytest.raises(error, match="limit"):
+        fastloss.set_workspace_limit(limit)
+
+
+def test_bad_backend():
+    with pytest.raises(ValueError, match="'triton', 'torch'"), fastloss.use_backend("cuda"):
+        pass
