@@ -1,25 +1,37 @@
 """Fused metric-learning losses for PyTorch."""
 
-from fastloss import nn
+from fastloss import nn, paired
 from fastloss.losses.center import center
 from fastloss.losses.classification import arcface, cosface, lsoftmax, margin_softmax, softmax, sphereface
+from fastloss.losses.comparison import TripletStats
 from fastloss.losses.head import HeadStats
 from fastloss.losses.matrices import margin_logits, similarity
+from fastloss.losses.pairs import circle, contrastive, multi_similarity, npair, triplet
+from fastloss.losses.proxies import proxy_anchor, proxy_nca
 from fastloss.settings import set_workspace_limit, use_backend
 
 __version__ = "0.1.0"
 __all__ = [
     "HeadStats",
+    "TripletStats",
     "arcface",
     "center",
+    "circle",
+    "contrastive",
     "cosface",
     "lsoftmax",
     "margin_logits",
     "margin_softmax",
+    "multi_similarity",
     "nn",
+    "npair",
+    "paired",
+    "proxy_anchor",
+    "proxy_nca",
     "set_workspace_limit",
     "similarity",
     "softmax",
     "sphereface",
+    "triplet",
     "use_backend",
 ]

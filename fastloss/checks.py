@@ -161,6 +161,8 @@ def labels(name: str, value: Labels, x: Tensor) -> Tensor:
 
 BAD_LABEL = "fastloss: a label is outside [0, number of classes) and is not ignore_index"
 
+BAD_SELF_INDEX = "fastloss: self_index must hold places in refs, or -1 for a row that is not there"
+
 
 def label_range(values: Tensor, classes: int, ignore_index: int) -> None:
     """Every int64 label is a class or `ignore_index`."""

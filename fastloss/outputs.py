@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fastloss.plans import D_M3, FIELDS, CenterPlan, HeadPlan, LossPlan, accumulator
+from fastloss.plans import D_M3, FIELDS, CenterPlan, HeadPlan, LossPlan, PairPlan, accumulator
 
 
 def class_count(weight: Tensor, classes: Tensor | None) -> int:
@@ -69,3 +69,20 @@ def allocate_center_forward(plan: CenterPlan, x: Tensor, centers: Tensor, _: Ten
 
 def allocate_center_backward(plan: CenterPlan, values: Tensor, target: Tensor, centers: Tensor) -> list[Tensor]:
     return [torch.empty_like(centers)]
+
+
+def pair_results(plan: PairPlan, x: Tensor) -> list[Tensor]:
+    """The loss, each anchor's terms and its triplets of each kind, the divisors, and a copy of the numbers."""
+    batch, exact = x.shape[0], accumulator(plan.product)
+    return [
+        reduced(plan.reduction, x, batch, exact),
+        x.new_empty((4, batch), dtype=exact),
+        x.new_empty((3, batch if plan.stats else 0), dtype=torch.int64),
+        x.new_empty(2, dtype=exact),
+        x.new_empty(4, dtype=exact),
+    ]
+
+
+def allocate_pair_backward(plan: PairPlan, x: Tensor, refs: Tensor | None, *_: Tensor | None) -> list[Tensor]:
+    """`refs` is given only if it needs a gradient."""
+    return [x.new_empty(0) if rows is None else torch.empty_like(rows) for rows in (x if plan.need_x else None, refs)]

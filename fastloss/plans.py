@@ -67,6 +67,46 @@ class CenterPlan(NamedTuple):
     reduction: str
 
 
+class PairPlan(NamedTuple):
+    """Anchors against refs. Its four numbers travel as tensors: (a, b, c, epsilon) for a pooled loss,
+    and for triplets the margin and the bounds on the gap, lower < gap <= upper."""
+
+    backend: str
+    product: torch.dtype
+    workspace: int
+    measure: str  # "dot", or the distance: "squared", "euclidean" or "cosine"
+    normalize: bool
+    mining: str  # "pooled", or for triplets "window", "batch_hard" or "nearest_semihard"
+    positive: str
+    negative: str
+    combine: str
+    soft_positives: bool  # pooled by log-sum-exp, not summed
+    soft_negatives: bool
+    split: bool  # the two parts of the loss have different divisors
+    filtered: bool  # multi-similarity's mining
+    soft: bool  # the triplets' soft margin
+    open_window: bool  # gap < upper
+    stats: bool
+    active: bool  # a divisor counts only terms above 0
+    reduction: str
+    ignore_index: int
+    need_x: bool
+    need_refs: bool
+    mirrored: bool  # the anchors are their own refs
+
+    @property
+    def keeps(self) -> bool:
+        return self.need_x or self.need_refs
+
+    @property
+    def coefficient(self) -> float:
+        """A distance's gradient is this times the difference of the two vectors, over the distance if Euclidean."""
+        return 2.0 if self.measure == "squared" else 1.0
+
+
+LOWEST = -1e30  # a log-sum-exp's term for a pair that takes no part
+
+
 def accumulator(product: torch.dtype) -> torch.dtype:
     """The dtype of sums, margins and losses."""
     return torch.float64 if product == torch.float64 else torch.float32

@@ -27,7 +27,7 @@ def builds(architecture, family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["heads"])
+@pytest.mark.parametrize("family", ["heads", "pairs"])
 def test_variants_compile(architecture, family):
     found = builds(architecture, family)
     assert any(build["matrix"] != "-" for build in found)

@@ -7,21 +7,31 @@ import pytest
 import torch
 from support.backends import needs_triton, running_on
 from support.compare import differentiate, place
+from support.pair_variants import PAIRS, pair_inputs
 from support.variants import HEADS, head_inputs
 from torch.utils.checkpoint import checkpoint
 
 import fastloss
 
-NAMES = ["arcface", "softmax-bias", "center", "similarity"]
+NAMES = ["arcface", "softmax-bias", "center", "similarity", "circle", "triplet", "proxy-anchor"]
+
+
+def variant(name, backend, batch=9, **sizes):
+    """Its function and its arguments."""
+    if name in HEADS:
+        loss, arguments = HEADS[name].loss, head_inputs(HEADS[name], batch=batch, classes=20, **sizes)
+    else:
+        loss, arguments = PAIRS[name].loss, pair_inputs(PAIRS[name], batch=batch, groups=2, **sizes)
+    return getattr(fastloss, loss), place(arguments, backend.device)
 
 
 def call(name, backend, **sizes):
     """A variant as a function of its first argument, and that argument."""
-    arguments = place(head_inputs(HEADS[name], batch=9, classes=20, **sizes), backend.device)
+    loss, arguments = variant(name, backend, **sizes)
     first = arguments.pop(next(iter(arguments)))
 
     def function(x):
-        result = getattr(fastloss, HEADS[name].loss)(x, **arguments)
+        result = loss(x, **arguments)
         return (result[0] if isinstance(result, tuple) else result).sum()
 
     return function, first
@@ -93,14 +103,28 @@ def test_backward_keeps_the_forced_backend(checkpointed):
 
 
 @pytest.mark.parametrize(
-    "name", [*NAMES, "lsoftmax", "cosface-learned", "psi", "arcface-everything", "arcface-transposed", "margin-logits"]
+    "name",
+    [
+        *NAMES,
+        "lsoftmax",
+        "cosface-learned",
+        "psi",
+        "arcface-everything",
+        "arcface-transposed",
+        "margin-logits",
+        "all-euclidean",
+        "contrastive-refs",
+        "proxy-nca",
+    ],
 )
 def test_compile(backend, name):
     torch.compiler.reset()
-    function = getattr(fastloss, HEADS[name].loss)
-    compiled = torch.compile(function, fullgraph=True, backend="inductor" if name == "arcface" else "aot_eager")
+    function, _ = variant(name, backend)
+    compiled = torch.compile(
+        function, fullgraph=True, backend="inductor" if name in ("arcface", "triplet") else "aot_eager"
+    )
     for batch in (9, 5):
-        arguments = place(head_inputs(HEADS[name], batch=batch, classes=20), backend.device)
+        _, arguments = variant(name, backend, batch)
         torch.testing.assert_close(differentiate(compiled, arguments), differentiate(function, arguments))
 
 

@@ -3,6 +3,7 @@
 from fastloss.fallback.center import center_backward, center_forward
 from fastloss.fallback.head import allocate_head_backward, allocate_head_forward, head_backward, head_forward
 from fastloss.fallback.loss import loss_forward
+from fastloss.fallback.pairs import allocate_pair_backward, allocate_pair_forward, pair_backward, pair_forward
 from fastloss.outputs import allocate_center_backward, allocate_center_forward, allocate_loss_forward
 
 __all__ = [
@@ -11,9 +12,13 @@ __all__ = [
     "allocate_head_backward",
     "allocate_head_forward",
     "allocate_loss_forward",
+    "allocate_pair_backward",
+    "allocate_pair_forward",
     "center_backward",
     "center_forward",
     "head_backward",
     "head_forward",
     "loss_forward",
+    "pair_backward",
+    "pair_forward",
 ]

@@ -12,16 +12,22 @@ _ONEDNN_MIN_WORK = 2**21  # multiply-adds; below this its set-up costs more than
 _NATIVE_BF16 = torch.cpu._is_avx512_bf16_supported()
 _HUGE_PAGE_MIN_BYTES = 2**22
 _LINE = 64
+_HOST = "cpu"
 
 
-def product(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b. In float32 oneDNN is twice as fast as `mm` on AMD processors."""
+def on_host(tensor: Tensor) -> bool:
+    """Whether the values may steer the code. Elsewhere, reading them would wait for the device."""
+    return tensor.device.type == _HOST
+
+
+def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    """a @ b + bias. In float32 oneDNN is twice as fast as `mm` on AMD processors."""
     large = a.shape[0] * b.numel() >= _ONEDNN_MIN_WORK
     if not (large and _ONEDNN and a.is_cpu and a.dtype == torch.float32):
-        return a @ b
+        return a @ b if bias is None else torch.addmm(bias, a, b)
     if not (b.is_contiguous() or b.T.is_contiguous()):  # other layouts take its reference loops
         b = b.T.contiguous().T if b.stride(0) == 1 else b.contiguous()
-    return torch.ops.mkldnn._linear_pointwise.default(a, b.T, None, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise.default(a, b.T, bias, "none", [], "")
 
 
 def gradient_dtype(requested: torch.dtype, like: Tensor) -> torch.dtype:
@@ -41,10 +47,12 @@ def on_huge_pages(empty: Tensor) -> Tensor:
     """
     if type(empty) is not Tensor or not empty.is_cpu or empty.nbytes < _HUGE_PAGE_MIN_BYTES:
         return empty
-    memory = np.empty(empty.nbytes + _LINE, np.uint8)
+    size, layout = empty.nbytes, (empty.shape, empty.stride())
+    empty.set_()  # gives its own memory back first
+    memory = np.empty(size + _LINE, np.uint8)
     start = -memory.ctypes.data % _LINE
-    storage = torch.from_numpy(memory[start : start + empty.nbytes]).untyped_storage()
-    return empty.set_(storage, 0, empty.shape, empty.stride())
+    storage = torch.from_numpy(memory[start : start + size]).untyped_storage()
+    return empty.set_(storage, 0, *layout)
 
 
 def add_rows(out: Tensor, rows: Tensor, values: Tensor) -> None:
@@ -58,6 +66,23 @@ def add_rows(out: Tensor, rows: Tensor, values: Tensor) -> None:
         out.index_add_(0, rows, values)
     else:  # on CUDA this sorts, where index_add_ uses atomics
         out.index_put_((rows,), values, accumulate=True)
+
+
+def first_minimum(values: Tensor) -> Tensor:
+    """Along the last axis, which is kept. NumPy's is vectorised, and PyTorch's is not."""
+    if on_host(values):
+        return torch.from_numpy(values.numpy().argmin(-1, keepdims=True))
+    return values.argmin(-1, keepdim=True)
+
+
+def sorted_rows(values: Tensor) -> tuple[Tensor, Tensor]:
+    """A stable sort of each row of non-negative numbers, and its permutation."""
+    if not (on_host(values) and values.dtype == torch.float32):
+        return values.sort(dim=1, stable=True)
+    # Such floats order as their bits do, and NumPy sorts plain integers ten times as fast.
+    keys = values.view(torch.int32).long()
+    torch.add(torch.arange(values.shape[1]), keys, alpha=2**32, out=keys).numpy().sort()
+    return (keys >> 32).int().view(torch.float32), keys.bitwise_and_(2**32 - 1)
 
 
 def as_tensor(value: Number, like: Tensor) -> Tensor:

@@ -72,3 +72,13 @@ def row_gradients(
     if not normalize_weight:
         dw = dw + d_gain * x_gain * w_unit
     return dx, dw, radial + d_gain * w_gain
+
+
+# Below this share of a vector's squared length, a squared distance from a product has lost too many digits.
+NEAR = 2.0**-6
+
+
+@formula
+def deficit(norm: Tensor) -> Tensor:
+    """What a vector adds to 1 - cos beyond half the squared distance: 1/2 if it is too short to normalise."""
+    return xp.where(norm < 1e-12, 0.5, 0.0)

@@ -26,6 +26,9 @@ class LogitGradient(NamedTuple):
     # For float16, which must be scaled into range before it is multiplied:
     row_peaks: Tensor | None = None  # [B], at least the largest |G| in the row
     tile_peaks: Tensor | None = None  # [tiles], at least the largest |G * ROW_FACTOR| in the tile
+    # For pairs, G is the values, their transpose or the sum of the two. A transpose needs rows padded to 16.
+    direct: bool = True
+    transposed: bool = False
 
 
 @triton.jit

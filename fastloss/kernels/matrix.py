@@ -16,6 +16,7 @@ def matrix_kernel(
     weight: Strided,
     column_factors: tl.tensor,
     out: Strided,
+    width: tl.tensor,
     batch: tl.tensor,
     count: tl.tensor,
     D: tl.constexpr,
@@ -33,14 +34,16 @@ def matrix_kernel(
     dots *= (
         tl.load(row_factors + rows, row_valid, 0.0)[:, None] * tl.load(column_factors + columns, valid, 0.0)[None, :]
     )
-    tl.store(at(out, rows[:, None], columns[None, :]), dots, row_valid[:, None] & valid[None, :])
+    tl.store(at(out, rows[:, None], columns[None, :]), dots, row_valid[:, None] & (columns < width)[None, :])
 
 
 def matrix(operand: Tensor, row_factors: Tensor, weight: Tensor, column_factors: Tensor, out: Tensor) -> None:
     (batch, features), count = operand.shape, len(weight)
     shape = tiles_for(operand, operand.dtype).sweep
+    if (out.shape[1] | out.stride(0)) % 16:  # unaligned stores hold an address for each element
+        shape = shape._replace(rows=64)
     matrix_kernel[(ceil_div(batch, shape.rows) * ceil_div(count, shape.columns),)](
-        *(operand, row_factors, vectors(weight), column_factors, strided(out), batch, count, features),
+        *(operand, row_factors, vectors(weight), column_factors, strided(out), out.shape[1], batch, count, features),
         *(shape.rows, shape.columns, fitted(shape.step, features), precision(operand.dtype)),
         **shape.options,
     )

@@ -33,6 +33,8 @@ def pull_kernel(
     count: tl.tensor,
     splits: tl.tensor,
     D: tl.constexpr,
+    DIRECT: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
     PRODUCT: tl.constexpr,
     TILE: tl.constexpr,
     ROWS: tl.constexpr,
@@ -61,16 +63,22 @@ def pull_kernel(
     kept_pointers = at(values, rows[:, None], (split * share * STEP + lanes)[None, :])
     for step in range(split * share, tl.minimum(split * share + share, steps)):
         slots = step * STEP + lanes
-        kept = tl.load(kept_pointers, row_valid[:, None] & (slots < width)[None, :], 0.0)
-        kept_pointers += tl.full([], STEP, tl.int64) * values[2]
+        if DIRECT:
+            kept = tl.load(kept_pointers, row_valid[:, None] & (slots < width)[None, :], 0.0).to(tl.float32)
+            kept_pointers += tl.full([], STEP, tl.int64) * values[2]
+        if TRANSPOSED:
+            mirror = tl.load(
+                at(values, slots[None, :], rows[:, None]), (rows < width)[:, None] & (slots < count)[None, :], 0.0
+            )
+            kept = kept + mirror if DIRECT else mirror.to(tl.float32)
         factor = inward
         if factors is not None:
             factor *= tl.load(
                 factors[0] + tl.cast(step // (TILE // STEP), tl.int64) * factors[1] + rows, row_valid, 0.0
             )
-        gradient = kept.to(tl.float32) * factor[:, None]
+        gradient = kept * factor[:, None]
         if shifts is not None:
-            gradient = tl.where(kept.to(tl.float32) < 0.0, 0.0, gradient + shift[:, None])
+            gradient = tl.where(kept < 0.0, 0.0, gradient + shift[:, None])
         if sums is not None:
             summed += tl.sum(gradient, 1)
         if column_factors is not None:
@@ -118,22 +126,25 @@ def pull(
     partials: Tensor,
     accumulate: bool,
     sums: Tensor | None = None,
+    arithmetic: str | None = None,
 ) -> None:
     """Write or add to partials [splits, B, D], and to G's row sums [splits, B] if they are wanted."""
     if accumulate:
         fresh, fresh_sums = torch.empty_like(partials), None if sums is None else torch.empty_like(sums)
-        pull(gradient, weight, classes, column_factors, product, fresh, False, fresh_sums)
+        pull(gradient, weight, classes, column_factors, product, fresh, False, fresh_sums, arithmetic)
         partials += fresh
         if sums is not None and fresh_sums is not None:
             sums += fresh_sums
         return
     splits, batch, features = partials.shape
     shape = _shape(partials, product, features, gradient.values.dtype != product)
+    if gradient.factors is None:  # a given matrix takes more registers to address
+        shape = shape._replace(rows=64)
     pull_kernel[(splits * ceil_div(batch, shape.rows) * ceil_div(features, shape.columns),)](
         *(strided(gradient.values), gradient.values.shape[1], strided(gradient.factors), gradient.shift),
         *(strided(gradient.row_peaks), vectors(weight), classes, column_factors, partials, sums),
-        *(batch, len(weight if classes is None else classes), splits, features),
-        *(_TRITON_DTYPES[product], CLASS_TILE, shape.rows, shape.columns, shape.step, precision(product)),
+        *(batch, len(weight if classes is None else classes), splits, features, gradient.direct, gradient.transposed),
+        *(_TRITON_DTYPES[product], CLASS_TILE, shape.rows, shape.columns, shape.step, arithmetic or precision(product)),
         **shape.options,
     )
 

@@ -1,7 +1,8 @@
 """G.T @ x, with the normalisation's Jacobian: the gradient of the weights, but for the targets' terms.
 
 The Jacobian needs a dot product over a whole row, so a program owns whole rows and walks along the
-features. It finishes the last block in registers, and corrects the earlier ones while they are in L2.
+features. It finishes the last block in registers, and corrects any earlier ones while they are in L2.
+A block is held in parts, because a wide one spills when it changes layout for the store.
 """
 
 import triton
@@ -32,6 +33,24 @@ def _gradient(
     return gradient
 
 
+@triton.jit
+def _load(matrix: Strided, rows: tl.tensor, features: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.load(at(matrix, rows[:, None], features), mask, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _store(matrix: Strided, rows: tl.tensor, features: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    tl.store(at(matrix, rows[:, None], features), values.to(matrix[0].dtype.element_ty), mask)
+
+
+@triton.jit
+def _factor(column_factors: tl.tensor, slots: tl.tensor, valid: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """A weight that is not finite is left out: it has made every loss NaN, unless all rows are ignored."""
+    factor = tl.load(column_factors + slots, valid, 0.0)
+    usable = valid & (factor == factor)
+    return tl.where(usable, factor, 0.0)[:, None], usable[:, None]
+
+
 @triton.jit(do_not_specialize=["batch", "count"])
 def push_kernel(
     values: Strided,
@@ -54,7 +73,8 @@ def push_kernel(
     NORMALIZE: tl.constexpr,
     TILE: tl.constexpr,
     CLASSES: tl.constexpr,
-    FEATURES: tl.constexpr,
+    PARTS: tl.constexpr,
+    PART: tl.constexpr,
     STEP: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
@@ -76,41 +96,51 @@ def push_kernel(
 
     if d_weight is not None:
         ids, valid = class_rows(weight_classes, slots, count)
-        factor = tl.load(column_factors + slots, slots < count, 0.0)
-        # A weight that is not finite has made every loss NaN already, unless all rows are ignored.
-        valid &= factor == factor
-        factor = tl.where(valid, factor, 0.0)[:, None]
-        inverse = 1.0 / tl.load(lengths + slots, valid, 1.0)[:, None] if NORMALIZE else 1.0
         radial = tl.zeros([CLASSES, 1], tl.float32)
-        last: tl.constexpr = (D - 1) // FEATURES * FEATURES
-        for start in tl.range(0, D, FEATURES, disable_licm=True):
-            features = start + tl.arange(0, FEATURES)[None, :]
-            inside = within(features, D, FEATURES)
-            pushed, kept, x_block = tl.zeros([CLASSES, FEATURES], tl.float32), first_kept, operand
+        BLOCK: tl.constexpr = PARTS * PART
+        last: tl.constexpr = (D - 1) // BLOCK * BLOCK
+        for start in tl.range(0, D, BLOCK, disable_licm=True):
+            first_part = start + tl.arange(0, PART)[None, :]
+            pushed, kept, x_block = (tl.zeros([CLASSES, PART], tl.float32),) * PARTS, first_kept, operand
             for row in range(0, batch, STEP):
                 live = lanes < batch - row
                 gradient = _gradient(kept, stored, tile_factors, shifts, row + lanes, live)
                 gradient *= (tl.load(row_factors + row + lanes, live, 0.0) * inward)[None, :]
-                x = tl.load(x_block + (lanes[:, None] * D + features), live[:, None] & inside, 0.0)
-                pushed = tl.dot(gradient.to(x.dtype), x, pushed, input_precision=PRECISION)
+                added = ()  # type: tl.tuple
+                for part in tl.static_range(PARTS):
+                    features = first_part + part * PART
+                    x = tl.load(
+                        x_block + (lanes[:, None] * D + features), live[:, None] & within(features, D, BLOCK), 0.0
+                    )
+                    added += (tl.dot(gradient.to(x.dtype), x, pushed[part], input_precision=PRECISION),)
+                pushed = added
                 kept += kept_step
                 x_block += STEP * D
-            pushed *= outward
+            inverse = outward
             if NORMALIZE:
-                w = tl.load(at(weight, ids[:, None], features), valid[:, None] & inside, 0.0).to(tl.float32)
-                radial += xp.row_dot(pushed, w) * factor
-                pushed = tangent(pushed, w, tl.where(start == last, radial * factor, 0.0), inverse)
-            pointers = at(d_weight, out_rows[:, None], features)
-            tl.store(pointers, pushed.to(pointers.dtype.element_ty), out_valid[:, None] & inside)
+                factor, usable = _factor(column_factors, slots, valid)
+                inverse = outward / tl.load(lengths + slots[:, None], usable, 1.0)
+                for part in tl.static_range(PARTS):
+                    features = first_part + part * PART
+                    w = _load(weight, ids, features, usable & within(features, D, BLOCK))
+                    radial += xp.row_dot(pushed[part], w) * factor
+                tl.debug_barrier()  # makes the compiler load the weights again, rather than hold them all
+            for part in tl.static_range(PARTS):
+                features = first_part + part * PART
+                finished = pushed[part] * inverse
+                if NORMALIZE:
+                    w = _load(weight, ids, features, usable & within(features, D, BLOCK))
+                    finished = tangent(pushed[part], w, tl.where(start == last, radial * factor, 0.0), inverse)
+                _store(d_weight, out_rows, features, finished, out_valid[:, None] & within(features, D, BLOCK))
         if NORMALIZE and last > 0:
             tl.debug_barrier()  # other threads stored what this one loads
-            correction = radial * factor * inverse
-            for start in range(0, last, 64):
-                earlier = start + tl.arange(0, 64)[None, :]
-                unit = tl.load(at(weight, ids[:, None], earlier), valid[:, None], 0.0).to(tl.float32)
-                again = at(d_weight, out_rows[:, None], earlier)
-                corrected = tl.load(again, out_valid[:, None], 0.0).to(tl.float32) - correction * unit
-                tl.store(again, corrected.to(again.dtype.element_ty), out_valid[:, None])
+            factor, usable = _factor(column_factors, slots, valid)
+            correction = radial * factor * outward / tl.load(lengths + slots[:, None], usable, 1.0)
+            for start in range(0, last, 32):
+                earlier = start + tl.arange(0, 32)[None, :]
+                corrected = _load(d_weight, out_rows, earlier, out_valid[:, None])
+                corrected -= correction * _load(weight, ids, earlier, usable)
+                _store(d_weight, out_rows, earlier, corrected, out_valid[:, None])
 
 
 def push(
@@ -130,10 +160,12 @@ def push(
     plain = out_classes is None and weight_classes is None and gradient.factors is not None and gradient.shift is None
     if not (plain and (d_weight is None or d_weight.is_contiguous())):
         shape = shape._replace(rows=64, columns=shape.rows * shape.columns // 128)  # frees registers for addresses
+    columns = fitted(shape.columns, features)
+    part = min(columns, 128)
     push_kernel[(ceil_div(count, shape.rows),)](
         *(strided(gradient.values), gradient.values.shape[1], strided(gradient.factors), gradient.shift),
         *(gradient.tile_peaks, operand, row_factors, vectors(weight), weight_classes, norms[0], norms[1]),
         *(vectors(d_weight), strided(d_bias), out_classes, batch, count, features, normalize, CLASS_TILE),
-        *(shape.rows, fitted(shape.columns, features), shape.step, precision(operand.dtype)),
+        *(shape.rows, columns // part, part, shape.step, precision(operand.dtype)),
         **shape.options,
     )

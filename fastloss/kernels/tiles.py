@@ -25,7 +25,7 @@ class Tile(NamedTuple):
 
     @property
     def options(self) -> dict[str, int]:
-        return {"num_warps": self.warps, "num_stages": self.stages}
+        return {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": min(2048 // self.warps, 255)}
 
 
 class Tiles(NamedTuple):
@@ -40,7 +40,7 @@ _AMPERE = (
     Tiles(Tile(64, 128, 16, 8, 3), Tile(64, 128, 16, 8, 3), Tile(64, 64, 16, 8, 4)),
 )
 _HOPPER = (
-    Tiles(Tile(128, 128, 64, 8, 3), Tile(128, 256, 64, 8, 3), Tile(64, 256, 32, 8, 4)),
+    Tiles(Tile(128, 128, 64, 8, 3), Tile(128, 256, 64, 8, 3), Tile(64, 512, 32, 8, 4)),
     Tiles(Tile(128, 128, 32, 8, 3), Tile(128, 128, 32, 8, 3), Tile(128, 64, 32, 8, 3)),
 )
 _BLACKWELL = (

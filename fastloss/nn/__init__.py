@@ -2,5 +2,24 @@
 
 from fastloss.nn.center import Center
 from fastloss.nn.classification import ArcFace, CosFace, LSoftmax, MarginSoftmax, Softmax, SphereFace
+from fastloss.nn.memory_bank import MemoryBank
+from fastloss.nn.pairs import Circle, Contrastive, MultiSimilarity, NPair, Triplet
+from fastloss.nn.proxies import ProxyAnchor, ProxyNCA
 
-__all__ = ["ArcFace", "Center", "CosFace", "LSoftmax", "MarginSoftmax", "Softmax", "SphereFace"]
+__all__ = [
+    "ArcFace",
+    "Center",
+    "Circle",
+    "Contrastive",
+    "CosFace",
+    "LSoftmax",
+    "MarginSoftmax",
+    "MemoryBank",
+    "MultiSimilarity",
+    "NPair",
+    "ProxyAnchor",
+    "ProxyNCA",
+    "Softmax",
+    "SphereFace",
+    "Triplet",
+]

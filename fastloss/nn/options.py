@@ -19,6 +19,7 @@ class LossModule(nn.Module):
 
     function: ClassVar[Any]
     live_options: ClassVar[dict[str, Rule]] = {}
+    numbers: ClassVar[dict[str, Rule]] = {}  # for modules with no weights, which users do not move to the device
     choices: ClassVar[dict[str, Collection[str]]] = {"reduction": checks.REDUCTIONS}
     call_only: ClassVar[tuple[str, ...]] = ()  # keywords of the function that are inputs, not options
 
@@ -38,6 +39,8 @@ class LossModule(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self.live_options:
             self._set_live(name, value)
+        elif name in self.numbers and value is not None and not isinstance(value, Tensor):
+            checks.constant(name, value, self.numbers[name])
         elif name in self.choices and value is not None:
             checks.choice(name, value, self.choices[name])
         super().__setattr__(name, value)
@@ -87,7 +90,7 @@ class LossModule(nn.Module):
         return ", ".join(
             f"{name}={value!r}"
             for name, value in values.items()
-            if not isinstance(value, Tensor) and (name in self.live_options or value != defaults[name])
+            if not isinstance(value, Tensor) and (name in self.live_options | self.numbers or value != defaults[name])
         )
 
 

@@ -11,6 +11,7 @@ import torch
 import fastloss
 from support.audit import compiled
 from support.compare import DTYPES, differentiate, place, under
+from support.pair_variants import PAIRS, pair_inputs
 from support.variants import HEADS, head_inputs
 
 
@@ -31,11 +32,18 @@ def size_calls():
     for name, batch, classes in [*sizes, ("new", 1, 1), ("new", 16, 128), ("new", 100, 5001), ("new", 1024, 77)]:
         arguments = head_inputs(HEADS["arcface"], torch.bfloat16, batch, classes, 512)
         yield name, torch.bfloat16, 512, "arcface", arguments | {"margin": 1 / batch, "scale": classes}
+        for loss in ("circle", "triplet"):
+            arguments = pair_inputs(PAIRS[loss], torch.bfloat16, batch, 512)
+            yield name, torch.bfloat16, 512, loss, arguments | {"margin": 1 / batch}
 
 
 def main(architecture, family):
     seen = set()
-    families = {"heads": variant_calls(HEADS, head_inputs, architecture), "sizes": size_calls()}
+    families = {
+        "heads": variant_calls(HEADS, head_inputs, architecture),
+        "pairs": variant_calls(PAIRS, pair_inputs, architecture),
+        "sizes": size_calls(),
+    }
     for name, dtype, features, loss, arguments in families[family]:
         autocast = torch.autocast("cpu", dtype, enabled=dtype != torch.float32)
         with compiled(architecture) as log, fastloss.use_backend("triton"):

@@ -1,11 +1,13 @@
-"""What a head costs, counted rather than timed: bytes, products, launches and memory."""
+"""What a call costs, counted rather than timed: bytes, products, launches and memory."""
 
 from unittest.mock import patch
 
 import pytest
 import torch
 from support.backends import HAS_GPU, running_on
+from support.compare import differentiate
 from support.memory import PeakMemory
+from support.pair_variants import PAIRS, pair_inputs
 
 import fastloss
 
@@ -47,6 +49,10 @@ def test_no_product_for_a_gradient_that_nobody_needs(frozen):
     assert log.total("flops") == 2 * 2 * 128 * 128 * 32
 
 
+def no_launches():
+    return patch("triton.KernelInterface.__getitem__", lambda *_: lambda *_, **__: None)
+
+
 def workspace(run, batch, classes, features):
     """Peak bytes beyond the gradients and a generous allowance for vectors."""
     with PeakMemory() as memory:
@@ -57,10 +63,9 @@ def workspace(run, batch, classes, features):
 
 @pytest.mark.parametrize(("batch", "limit"), [(512, None), (20_000, None), (512, 100 * 2**20), (1, 2**20)])
 def test_kernels_stay_within_the_workspace(batch, limit):
-    triton = pytest.importorskip("triton")
     fastloss.set_workspace_limit(limit)
     run = step(batch, 1_000_000, 512, "meta")
-    with running_on("triton"), patch.object(triton.KernelInterface, "__getitem__", lambda *_: lambda *_, **__: None):
+    with running_on("triton"), no_launches():
         assert workspace(run, batch, 1_000_000, 512) <= (limit or 2**30 + 4 * 512_000_000)
 
 
@@ -68,3 +73,39 @@ def test_kernels_stay_within_the_workspace(batch, limit):
 def test_pytorch_stays_within_the_workspace(limit):
     fastloss.set_workspace_limit(limit)
     assert workspace(step(512, 100_000, 16), 512, 100_000, 16) <= limit
+
+
+@interpreter_only
+@pytest.mark.parametrize(
+    "name", ["circle", "triplet", "contrastive-refs", "all-euclidean", "proxy-anchor", "proxy-nca"]
+)
+def test_pair_launches(name):
+    arguments = pair_inputs(PAIRS[name], batch=5) | ({"return_stats": False} if name == "all-euclidean" else {})
+    with running_on("triton") as backend, backend.audited() as log:
+        differentiate(getattr(fastloss, PAIRS[name].loss), arguments)
+    assert len([launch for launch in log.launches if launch.get("op") != "sort"]) <= 12, log
+
+
+def pair_workspace(name, batch, refs, device):
+    x, others = (torch.randn(rows, 8, device=device, requires_grad=True) for rows in (batch, refs))
+    arguments = {"x": x, "labels": torch.arange(batch, device=device) % 2} | PAIRS[name].options
+    arguments |= {"refs": others, "ref_labels": torch.arange(refs, device=device) % 2} if refs else {}
+    with PeakMemory() as memory:
+        differentiate(getattr(fastloss, PAIRS[name].loss), arguments)
+    return memory.peak - 4 * 16 * (batch + refs) * 8
+
+
+@pytest.mark.parametrize("name", ["circle", "triplet"])
+@pytest.mark.parametrize(("batch", "refs"), [(32_768, 0), (512, 60_000)])
+@pytest.mark.parametrize("limit", [2**26, 2**30])
+def test_pair_kernels_stay_within_the_workspace(name, batch, refs, limit):
+    fastloss.set_workspace_limit(limit)
+    with running_on("triton"), no_launches():
+        assert pair_workspace(name, batch, refs, "meta") <= limit
+
+
+@pytest.mark.parametrize("name", ["circle", "contrastive", "npair", "triplet", "nearest_semihard", "batch_hard"])
+@pytest.mark.parametrize(("batch", "refs"), [(1500, 0), (64, 20_000)])
+def test_pairs_in_pytorch_stay_within_the_workspace(name, batch, refs):
+    fastloss.set_workspace_limit(2**23)
+    assert pair_workspace(name, batch, refs, "cpu") <= 2**23

@@ -1,0 +1,248 @@
+"""The pair losses, a block of anchors at a time.
+
+The forward pass leaves each pair's slope in a matrix, as far as the workspace reaches, and the
+backward pass multiplies that matrix with the vectors.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from fastloss import checks, outputs
+from fastloss.checks import Number
+from fastloss.fallback import triplets
+from fastloss.fallback.loss import reduce_terms
+from fastloss.fallback.pair_masks import Pairs, pairs_by_block
+from fastloss.fallback.pair_measure import Vectors, allocate_vectors, center, measure, normalize, pivot_of
+from fastloss.fallback.pooled import pool
+from fastloss.fallback.primitives import add_rows, as_tensor, on_host, on_huge_pages, product, tile_elements
+from fastloss.formulas import xp
+from fastloss.plans import PairPlan, accumulator
+
+_TEMPORARIES = 32  # block-sized tensors alive at once, when one group holds nearly every ref
+_MIN_ROWS = 128  # fewer make the products slow
+_MIRROR_MIN_FEATURES = 192  # from here on, a transposition costs less than a product
+
+
+def _blocking(plan: PairPlan, x: Tensor, count: int) -> tuple[int, int]:
+    """Anchors in a block, and how many anchors' slopes are kept for the backward pass."""
+    width, exact = max(count, x.shape[1]), accumulator(plan.product).itemsize
+    row_bytes = _TEMPORARIES * width * exact
+    size = max(min(max(tile_elements(x) // width, _MIN_ROWS), plan.workspace // 2 // row_bytes), 1)
+    if not plan.keeps or plan.mining == "batch_hard":
+        return size, x.shape[0] * plan.keeps
+    blocks = max(plan.workspace - size * row_bytes, 0) // (size * max(count, 1) * exact)
+    return size, min(blocks * size, x.shape[0])
+
+
+def allocate_pair_forward(plan: PairPlan, x: Tensor, refs: Tensor | None, *_: object) -> list[Tensor]:
+    count, exact, sparse = (
+        (x if refs is None else refs).shape[0],
+        accumulator(plan.product),
+        plan.mining == "batch_hard",
+    )
+    return [
+        *outputs.pair_results(plan, x),
+        on_huge_pages(x.new_empty((_blocking(plan, x, count)[1], 2 if sparse else count), dtype=exact)),
+        x.new_empty((x.shape[0] * sparse, 2), dtype=torch.int64),  # batch-hard's picks
+        x.new_empty(count, dtype=torch.int64),  # the refs' labels
+        x.new_empty(x.shape[1], dtype=exact),  # the pivot
+        *allocate_vectors(plan, x, count),
+    ]
+
+
+def allocate_pair_backward(plan: PairPlan, *tensors: Tensor) -> list[Tensor]:
+    return [on_huge_pages(gradient) for gradient in outputs.allocate_pair_backward(plan, *tensors)]
+
+
+def _ignored(plan: PairPlan, labels: Tensor | None, others: Tensor | None) -> Tensor | None:
+    """The rows that take no part, which is all of them if none of the others does. None if all take part."""
+    if labels is None and others is None:
+        return None
+    if labels is not None and on_host(labels) and plan.ignore_index not in labels.numpy():
+        if others is None or others[0] != plan.ignore_index:
+            return None
+    alone = False if others is None else (others == plan.ignore_index).all()
+    return alone if labels is None else (labels == plan.ignore_index) | alone  # type: ignore[return-value]
+
+
+class _Anchors:
+    """One call's anchors, block by block."""
+
+    def __init__(
+        self, plan: PairPlan, x: Tensor, labels: Tensor | None, self_index: Tensor | None, saved: Sequence[Tensor]
+    ) -> None:
+        self.plan, self.x, self.self_index = plan, x, self_index
+        self.numbers, self.kept, self.picks, self.ref_labels, self.pivot, *vectors = saved
+        self.refs = Vectors(*vectors)
+        self.size = _blocking(plan, x, len(self.ref_labels))[0]
+        self.labels = self.ref_labels if plan.mirrored else None if labels is None else labels.long()
+        self.ignored = _ignored(plan, self.labels, None if plan.mirrored else self.ref_labels)
+        if self.ignored is not None and not self.ignored.dim():
+            self.ignored = None if on_host(x) and not self.ignored else self.ignored.expand(len(x))
+        self.ignored_refs = self.ignored if plan.mirrored else _ignored(plan, self.ref_labels, self.labels)
+
+    def spans(self, start: int = 0) -> Iterator[slice]:
+        return (slice(first, min(first + self.size, len(self.x))) for first in range(start, len(self.x), self.size))
+
+    def vectors(self, rows: slice) -> Vectors:
+        if self.plan.mirrored:
+            return self.refs.rows(rows)
+        vectors = allocate_vectors(self.plan, self.x, rows.stop - rows.start)
+        normalize(self.plan, self.x[rows], None if self.ignored is None else self.ignored[rows], vectors)
+        if self.plan.measure != "dot":
+            center(vectors, self.pivot)
+        return vectors
+
+    def pairs(self, rows: slice) -> Pairs:
+        if not hasattr(self, "_pairs"):
+            places = torch.arange(len(self.x), device=self.x.device)
+            own = places if self.plan.mirrored else None if self.self_index is None else self.self_index.long()
+            labels = places if self.labels is None else self.labels
+            self._pairs = pairs_by_block(labels, self.ref_labels, own, self.plan.ignore_index, self.kept.dtype)
+        return self._pairs(rows)
+
+    def mine(self, rows: slice, vectors: Vectors, kinds: Tensor | None, slopes: Tensor | None) -> Sequence[Tensor]:
+        """The block's four [T, 1] terms."""
+        plan, pairs = self.plan, self.pairs(rows)
+        values = measure(plan, vectors, self.refs, pairs)
+        numbers = self.numbers.tolist() if on_host(values) else self.numbers.unbind()
+        if plan.mining == "pooled":
+            return pool(plan, values, pairs, numbers, slopes)
+        block = triplets.Block(plan, values, pairs, numbers, self.size * values.shape[1], kinds, slopes)
+        if plan.mining == "batch_hard":
+            loss, count = triplets.batch_hard(block, self.picks[rows])
+        else:
+            loss, count = triplets.window(block) if plan.mining == "window" else triplets.nearest_semihard(block)
+        return loss, torch.zeros_like(loss), count, count
+
+
+def pair_forward(
+    plan: PairPlan,
+    results: list[Tensor],
+    x: Tensor,
+    refs: Tensor | None,
+    labels: Tensor | None,
+    ref_labels: Tensor | None,
+    self_index: Tensor | None,
+    *given: Number,
+) -> None:
+    loss, terms, kinds, divisors, numbers, kept, _, ids, pivot = results[:9]
+    ids.copy_(labels if ref_labels is None else ref_labels)  # type: ignore[arg-type]
+    if labels is None:
+        checks.label_range(ids, len(x), plan.ignore_index)
+    if self_index is not None:
+        checks.require((self_index.long() >= -1) & (self_index.long() < len(ids)), checks.BAD_SELF_INDEX)
+    if not (len(x) and len(ids)):
+        reduce_terms(plan.reduction, terms.zero_(), loss, divisors)
+        kinds.zero_()
+        return
+    if on_host(x):
+        numbers.numpy()[:] = [float(value) for value in given]
+    else:
+        torch.stack([as_tensor(value, numbers) for value in given], out=numbers)
+
+    anchors = _Anchors(plan, x, labels, self_index, results[4:])
+    normalize(plan, x if refs is None else refs, anchors.ignored_refs, anchors.refs)
+    if plan.measure != "dot":
+        center(anchors.refs, pivot.copy_(pivot_of(anchors.refs.units, anchors.ignored_refs)))
+    lengths = anchors.refs.lengths.sum()
+    for rows in anchors.spans():
+        vectors, counts = anchors.vectors(rows), kinds.new_empty((3, rows.stop - rows.start)) if plan.stats else None
+        parts = anchors.mine(rows, vectors, counts, kept[rows] if rows.start < len(kept) else None)
+        # Mining can hide a NaN, so it is added here.
+        first = torch.add(parts[0], lengths if plan.mirrored else vectors.lengths + lengths, alpha=0.0)
+        terms[:, rows] = torch.cat([first, *parts[1:]], 1).T
+        if counts is not None:
+            kinds[:, rows] = counts
+    if anchors.ignored is not None:
+        terms.masked_fill_(anchors.ignored, 0.0)
+        kinds.masked_fill_(anchors.ignored[: kinds.shape[1]], 0)
+    reduce_terms(plan.reduction, terms, loss, divisors)
+    for rows in anchors.spans() if plan.split else ():
+        if rows.start < len(kept):
+            anchors.pairs(rows).scale_positives(kept[rows], divisors[1] / divisors[0])
+
+
+def pair_backward(
+    plan: PairPlan,
+    results: list[Tensor],
+    x: Tensor,
+    refs: Tensor | None,
+    upstream: Tensor,
+    labels: Tensor | None,
+    self_index: Tensor | None,
+    terms: Tensor,
+    divisors: Tensor,
+    *saved: Tensor,
+) -> None:
+    dx, d_refs = results
+    if not (len(x) and len(saved[3])):
+        dx.zero_()
+        d_refs.zero_()
+        return
+    anchors = _Anchors(plan, x, labels, self_index, saved)
+    kept, others = anchors.kept, anchors.refs
+    weights = torch.add(upstream * plan.coefficient / divisors[1], terms[0], alpha=0.0)[:, None]  # a NaN loss spreads
+    if anchors.ignored is not None:
+        weights.masked_fill_(anchors.ignored[:, None], 0.0)
+
+    if plan.mirrored and kept.shape == (len(x), len(x)) and plan.mining != "batch_hard":
+        if (x.shape[1] >= _MIRROR_MIN_FEATURES and kept.nbytes * 4 <= plan.workspace) or len(x) <= anchors.size:
+            scaled = kept * weights
+            _finish(plan, _pulled(plan, scaled + scaled.T, others, others), others, anchors.ignored, dx)
+            return
+
+    pushed = torch.zeros_like(others.units) if plan.mirrored or plan.need_refs else None
+    for rows in anchors.spans():
+        vectors, weight = anchors.vectors(rows), weights[rows]
+        if rows.start < len(kept):
+            slopes = kept[rows]
+        else:
+            slopes = kept.new_empty((len(weight), kept.shape[1]))
+            anchors.mine(rows, vectors, None, slopes)
+            if plan.split:
+                anchors.pairs(rows).scale_positives(slopes, divisors[1] / divisors[0])
+        pulled = None
+        if plan.mining == "batch_hard":
+            picks = anchors.picks[rows]
+            shares = (vectors.units[:, None] - others.units[picks]).mul_((slopes * weight)[..., None])
+            pulled = shares.sum(1)
+            if pushed is not None:
+                add_rows(pushed, picks.flatten(), shares.flatten(0, 1).neg_())
+        else:
+            if plan.need_x:
+                pulled = _pulled(plan, slopes, vectors, others).mul_(weight)
+            if pushed is not None:
+                _push(plan, slopes, weight, vectors, others, pushed)
+        if plan.mirrored:
+            pushed[rows] += pulled  # type: ignore[index]
+        elif plan.need_x:
+            _finish(plan, pulled, vectors, None if anchors.ignored is None else anchors.ignored[rows], dx[rows])
+    if pushed is not None:
+        _finish(plan, pushed, others, anchors.ignored_refs, dx if plan.mirrored else d_refs)
+
+
+def _pulled(plan: PairPlan, slopes: Tensor, anchors: Vectors, refs: Vectors) -> Tensor:
+    pulled = product(slopes, refs.operand)
+    if plan.measure == "dot":
+        return pulled
+    return pulled.neg_().addcmul_(slopes.sum(1, keepdim=True), anchors.centered)
+
+
+def _push(plan: PairPlan, slopes: Tensor, weights: Tensor, anchors: Vectors, refs: Vectors, out: Tensor) -> None:
+    pushed = product((anchors.operand * weights).T, slopes).T
+    if plan.measure == "dot":
+        out.add_(pushed)
+    else:
+        out.sub_(pushed).addcmul_((weights.T @ slopes).T, refs.centered)
+
+
+def _finish(plan: PairPlan, gradient: Tensor, vectors: Vectors, ignored: Tensor | None, out: Tensor) -> None:
+    """From the units' gradient to the inputs'."""
+    if plan.normalize:
+        gradient.addcmul_(xp.row_dot(gradient, vectors.units), vectors.units, value=-1.0)
+    torch.div(gradient, vectors.lengths, out=out)
+    if ignored is not None:
+        out.masked_fill_(ignored[:, None], 0.0)

@@ -1,0 +1,116 @@
+"""What every pair loss does once it has described its terms."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from fastloss import checks, settings
+from fastloss.checks import Labels, Number
+from fastloss.engine.operators import needs_grad
+from fastloss.engine.pairs import pair_loss
+from fastloss.engine.precision import product_dtype
+from fastloss.formulas import Formula
+from fastloss.plans import PairPlan
+
+
+class TripletStats(NamedTuple):
+    """How many of the mined triplets are of each kind, as 0-d int64 tensors."""
+
+    easy: Tensor  # gap >= margin
+    semihard: Tensor  # 0 < gap < margin
+    hard: Tensor  # gap <= 0
+
+
+TripletResult = Tensor | tuple[Tensor, TripletStats]
+
+
+class Pooled(NamedTuple):
+    """A loss that pools each anchor's positives and negatives; `formulas.pairs` describes the formulas."""
+
+    positive: Formula
+    negative: Formula
+    combine: Formula
+    numbers: tuple[Number, ...]  # up to three, for the formulas
+    measure: str = "dot"
+    normalize: bool = True
+    soft_positives: bool = True  # pooled by log-sum-exp; otherwise summed
+    soft_negatives: bool = True
+    split: bool = False  # `combine` gives its two parts different divisors
+    epsilon: Number | None = None  # multi-similarity's mining, for similarities with two soft pools
+
+
+class Triplets(NamedTuple):
+    margin: Number
+    mining: str  # "window", "batch_hard" or "nearest_semihard"
+    measure: str
+    normalize: bool
+    soft: bool = False
+    lower: Number = -float("inf")  # the window is lower < gap <= upper...
+    upper: Number | None = float("inf")  # ...or with None, lower < gap < margin
+    stats: bool = False
+
+
+class Refs(NamedTuple):
+    vectors: Tensor | None = None
+    labels: Labels | None = None
+    self_index: Labels | None = None
+
+
+def compare(
+    x: Tensor, labels: Labels, loss: Pooled | Triplets, reduction: str, ignore_index: int, refs: Refs
+) -> TripletResult:
+    """`reduction` has been checked."""
+    labels = checks.labels("labels", labels, x)
+    value, _, kinds = run(x, labels, loss, reduction, checks.integer("ignore_index", ignore_index), *_checked(refs, x))
+    return (value, TripletStats(*kinds.sum(1))) if isinstance(loss, Triplets) and loss.stats else value
+
+
+def _checked(refs: Refs, x: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    if refs.vectors is None:
+        if refs.labels is not None or refs.self_index is not None:
+            raise ValueError("ref_labels and self_index describe refs, but refs is None")
+        return None, None, None
+    checks.vectors("refs", refs.vectors, x, at_least=0)
+    if refs.labels is None:
+        raise ValueError("refs needs ref_labels, one for each of its rows, got None")
+    self_index = None if refs.self_index is None else checks.labels("self_index", refs.self_index, x)
+    return refs.vectors, checks.labels("ref_labels", refs.labels, refs.vectors), self_index
+
+
+def run(
+    x: Tensor,
+    labels: Tensor | None,
+    loss: Pooled | Triplets,
+    reduction: str,
+    ignore_index: int,
+    refs: Tensor | None = None,
+    ref_labels: Tensor | None = None,
+    self_index: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Call the engine on checked arguments. Without labels, the anchors are class proxies."""
+    proxies = labels is None and refs is not None
+    first, second = (refs, x) if proxies else (x, x if refs is None else refs)
+    product = product_dtype(first, second, allow_half=loss.measure == "dot")  # type: ignore[arg-type]
+    if isinstance(loss, Pooled):
+        numbers = (*loss.numbers, *(0.0,) * (3 - len(loss.numbers)), 0.0 if loss.epsilon is None else loss.epsilon)
+        formulas = (loss.positive.__name__, loss.negative.__name__, loss.combine.__name__)
+        pools = (loss.soft_positives, loss.soft_negatives, loss.split, loss.epsilon is not None)
+        mining = ("pooled", *formulas, *pools, False, False, False)
+    else:
+        numbers = (loss.margin, loss.lower, loss.margin if loss.upper is None else loss.upper, 0.0)
+        mining = (loss.mining, "", "", "", False, False, False, False, loss.soft, loss.upper is None, loss.stats)
+    plan = PairPlan(
+        settings.backend_for(x, product),
+        product,
+        settings.workspace_limit(x if proxies else None),
+        loss.measure,
+        loss.normalize or loss.measure == "cosine",
+        *mining,
+        active=reduction == "mean_active",
+        reduction="mean" if reduction == "mean_active" else reduction,
+        ignore_index=ignore_index,
+        need_x=needs_grad(x),
+        need_refs=needs_grad(refs),
+        mirrored=refs is None,
+    )
+    return pair_loss(x, refs, labels, ref_labels, self_index, *numbers, plan)

@@ -1,0 +1,60 @@
+"""The pair losses as modules. Their options are those of the functions."""
+
+from typing import Any
+
+from torch import Tensor
+
+from fastloss.checks import FINITE, NON_NEGATIVE, POSITIVE, Labels
+from fastloss.losses import pairs
+from fastloss.losses.comparison import TripletResult
+from fastloss.nn.options import LossModule
+
+
+class PairLoss(LossModule):
+    """Called as `loss(x, labels)`. The call also takes `refs`, `ref_labels` and `self_index`."""
+
+    call_only = ("refs", "ref_labels", "self_index")
+    ignore_index: int
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__()
+        self._set_options(options)
+
+    def forward(self, x: Tensor, labels: Labels, **overrides: Any) -> TripletResult:
+        return type(self).function(x, labels, **self._options(overrides))
+
+
+class Contrastive(PairLoss):
+    """`fastloss.contrastive`."""
+
+    function = pairs.contrastive
+    numbers = {"margin": NON_NEGATIVE}
+
+
+class Triplet(PairLoss):
+    """`fastloss.triplet`."""
+
+    function = pairs.triplet
+    numbers = {"margin": FINITE}
+    choices = {"reduction": pairs.TRIPLET_REDUCTIONS, "mining": pairs.MINING, "distance": pairs.DISTANCES}
+
+
+class NPair(PairLoss):
+    """`fastloss.npair`."""
+
+    function = pairs.npair
+    numbers = {"scale": POSITIVE}
+
+
+class MultiSimilarity(PairLoss):
+    """`fastloss.multi_similarity`."""
+
+    function = pairs.multi_similarity
+    numbers = {"alpha": POSITIVE, "beta": POSITIVE, "base": FINITE, "epsilon": FINITE}
+
+
+class Circle(PairLoss):
+    """`fastloss.circle`."""
+
+    function = pairs.circle
+    numbers = {"margin": FINITE, "gamma": POSITIVE}

@@ -1,0 +1,38 @@
+"""The proxy losses as modules. `weight` holds the proxies."""
+
+from typing import Any
+
+from torch import Tensor
+
+from fastloss.checks import FINITE, POSITIVE, Labels
+from fastloss.losses import proxies
+from fastloss.losses.matrices import similarity
+from fastloss.nn.weighted import WeightedLoss
+
+
+class _ProxyLoss(WeightedLoss):
+    def __init__(self, num_classes: int, embedding_size: int, **options: Any) -> None:
+        super().__init__(num_classes, embedding_size)
+        self._create_weight((num_classes,), options)
+        self.reset_parameters()
+
+    def forward(self, x: Tensor, labels: Labels, **overrides: Any) -> Tensor:
+        return type(self).function(x, self.weight, labels, **self._options(overrides))
+
+    def logits(self, x: Tensor) -> Tensor:
+        """[B, C] cosines to the proxies."""
+        return similarity(x, self.weight)
+
+
+class ProxyNCA(_ProxyLoss):
+    """`fastloss.proxy_nca`."""
+
+    function = proxies.proxy_nca
+    live_options = {"scale": POSITIVE}
+
+
+class ProxyAnchor(_ProxyLoss):
+    """`fastloss.proxy_anchor`."""
+
+    function = proxies.proxy_anchor
+    live_options = {"alpha": POSITIVE, "margin": FINITE}

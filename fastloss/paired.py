@@ -1,0 +1,101 @@
+"""Losses on tuples that are already formed, row by row. They never mine, and they average over rows."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastloss import checks
+from fastloss.checks import FINITE, NON_NEGATIVE, Number
+from fastloss.formulas import xp
+from fastloss.formulas.geometry import deficit, divisor
+from fastloss.formulas.pairs import contrastive_negative, contrastive_positive, triplet_term
+from fastloss.losses import pairs
+
+__all__ = ["contrastive", "npair", "triplet"]
+
+
+def _check_rows(**tensors: Tensor) -> None:
+    first_name, first = next(iter(tensors.items()))
+    for name, tensor in tensors.items():
+        checks.embeddings(name, tensor)
+        checks.same_device(name, tensor, first)
+        if tensor.shape != first.shape:
+            raise ValueError(
+                f"{name} must have the shape of {first_name}, {list(first.shape)}, got {list(tensor.shape)}"
+            )
+
+
+def _distances(rows: list[Tensor], distance: str, normalize: bool) -> Tensor:
+    """[len(rows) - 1, B], from the first tensor's rows to each other's, by direct differences."""
+    exact = torch.float64 if any(part.dtype == torch.float64 for part in rows) else torch.float32
+    vectors = torch.stack([part.to(exact) for part in rows])
+    if normalize or distance == "cosine":
+        norms = xp.row_norm(vectors)
+        vectors = vectors / divisor(norms)
+    first, others = vectors.split([1, len(rows) - 1])
+    lengths = xp.row_norm(others - first)
+    lengths = lengths + lengths.detach() * 0.0  # an infinite row makes the loss NaN, as everywhere
+    if distance == "cosine":
+        return (0.5 * lengths.square() + deficit(norms[1:]) + deficit(norms[:1]))[..., 0]
+    return (lengths.square() if distance == "squared" else lengths)[..., 0]
+
+
+def _reduce(terms: Tensor, reduction: str) -> Tensor:
+    if reduction == "mean_active":
+        return terms.sum() / (terms > 0).sum().clamp(min=1)
+    return terms if reduction == "none" else terms.mean() if reduction == "mean" and terms.shape[0] else terms.sum()
+
+
+def contrastive(
+    a: Tensor,
+    b: Tensor,
+    same: Tensor | Sequence[bool] | np.ndarray,
+    *,
+    margin: Number = 1.0,
+    normalize: bool = True,
+    reduction: str = "mean",
+) -> Tensor:
+    """d^2 / 2 where `same` [B] is true or 1, and max(margin - d, 0)^2 / 2 where it is false or 0."""
+    _check_rows(a=a, b=b)
+    checks.choice("reduction", reduction, checks.REDUCTIONS)
+    same = same if isinstance(same, Tensor) else torch.tensor(np.asarray(same).copy(), device=a.device)
+    if same.dtype != torch.bool:
+        checks.require((same == 0) | (same == 1), "same must hold booleans, or 0 and 1")
+    same = checks.labels("same", same.to(torch.uint8), a).bool()
+    numbers = (checks.number("margin", margin, a, NON_NEGATIVE), 0.0, 0.0)
+    d = _distances([a, b], "euclidean", checks.flag("normalize", normalize))[0]
+    pulled, pushed = contrastive_positive(d, d, *numbers)[0], contrastive_negative(d, *numbers)[0]  # type: ignore[arg-type]
+    return _reduce(torch.where(same, pulled, pushed), reduction)
+
+
+def triplet(
+    anchor: Tensor,
+    positive: Tensor,
+    negative: Tensor,
+    *,
+    margin: Number = 0.2,
+    distance: str = "squared",
+    soft: bool = False,
+    normalize: bool = True,
+    reduction: str = "mean",
+) -> Tensor:
+    """max(margin - gap, 0) with gap = dist(anchor, negative) - dist(anchor, positive)."""
+    _check_rows(anchor=anchor, positive=positive, negative=negative)
+    checks.choice("distance", distance, pairs.DISTANCES)
+    checks.choice("reduction", reduction, pairs.TRIPLET_REDUCTIONS)
+    margin = checks.number("margin", margin, anchor, FINITE)
+    near, far = _distances([anchor, positive, negative], distance, checks.flag("normalize", normalize))
+    terms = triplet_term(far - near, margin, checks.flag("soft", soft))[0]  # type: ignore[arg-type]
+    return _reduce(terms.relu(), reduction)  # autograd gives a clamp slope 1 at the margin itself, and relu 0
+
+
+def npair(
+    anchors: Tensor, positives: Tensor, *, scale: Number = 1.0, normalize: bool = False, reduction: str = "mean"
+) -> Tensor:
+    """N-pair loss, in which the other rows' positives are each anchor's negatives."""
+    _check_rows(anchors=anchors, positives=positives)
+    rows = torch.arange(anchors.shape[0], device=anchors.device)
+    options = {"scale": scale, "normalize": normalize, "reduction": reduction}
+    return pairs.npair(anchors, rows, refs=positives, ref_labels=rows, **options)  # type: ignore[arg-type]

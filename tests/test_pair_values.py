@@ -1,0 +1,142 @@
+"""The pair and proxy losses on both back ends, against the float64 reference."""
+
+from unittest.mock import patch
+
+import pytest
+import torch
+from support import compare, pair_reference
+from support.backends import running_on
+from support.compare import DTYPES, differentiate, place
+from support.pair_variants import MINING, PAIRS, clustered, pair_inputs
+from support.variants import Variant
+
+import fastloss
+
+CASES = [(name, dtype) for name, variant in PAIRS.items() for dtype in (DTYPES if variant.products else DTYPES[:1])]
+EACH_KIND = ["contrastive", "npair", "multi-similarity", "circle", *MINING]
+
+
+def assert_matches(backend, loss, arguments, dtype=torch.float32):
+    compare.assert_matches(backend, loss, arguments, dtype, dense=getattr(pair_reference, loss))
+
+
+@pytest.mark.parametrize(("name", "dtype"), CASES, ids=str)
+def test_variant(backend, name, dtype):
+    assert_matches(backend, PAIRS[name].loss, pair_inputs(PAIRS[name], dtype), dtype)
+
+
+@pytest.mark.parametrize("name", PAIRS)
+@pytest.mark.parametrize("limit", [None, 30_000])
+@pytest.mark.parametrize("groups", [3, 20])
+def test_float64(name, groups, limit):
+    fastloss.set_workspace_limit(limit)
+    with running_on("torch") as backend:
+        arguments = place(pair_inputs(PAIRS[name], batch=70, groups=groups, refs=90), "cpu", torch.float64)
+        assert_matches(backend, PAIRS[name].loss, arguments, torch.float64)
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_pytorch_back_end_as_on_other_devices(name):
+    """Off the CPU it may not look at a value, and takes other branches."""
+    arguments = pair_inputs(PAIRS[name])
+    with running_on("torch") as backend, patch("fastloss.fallback.primitives._HOST", "none"):
+        assert_matches(backend, PAIRS[name].loss, arguments)
+    with running_on("torch"):
+        assert differentiate(getattr(fastloss, PAIRS[name].loss), place(arguments, "meta"))["value"].is_meta
+
+
+@pytest.mark.parametrize(
+    "name", ["circle", "contrastive", "contrastive-refs", "semihard-euclidean", "batch_hard", "proxy-anchor"]
+)
+def test_past_the_workspace_limit(backend, name):
+    fastloss.set_workspace_limit(1)
+    assert_matches(backend, PAIRS[name].loss, pair_inputs(PAIRS[name]))
+
+
+@pytest.mark.parametrize("name", EACH_KIND)
+def test_refs_over_several_tiles(backend, name):
+    variant = PAIRS[name]._replace(form="refs self")
+    assert_matches(backend, variant.loss, pair_inputs(variant, batch=5, groups=40, refs=600))
+
+
+@pytest.mark.parametrize(("batch", "features"), [(1, 3), (2, 1), (135, 300)])
+@pytest.mark.parametrize("name", ["circle", "contrastive"])
+def test_ragged_sizes(backend, name, batch, features):
+    arguments = pair_inputs(PAIRS[name], batch=batch, features=features)
+    assert_matches(backend, name, arguments)
+
+
+@pytest.mark.parametrize("name", [*EACH_KIND, "proxy-anchor"])
+@pytest.mark.parametrize(("groups", "features"), [(4, 16), (200, 200)])
+def test_large_batch_on_the_cpu(name, groups, features):
+    variant = PAIRS[name]
+    arguments = pair_inputs(variant, batch=800 if groups > 4 else 150, groups=groups, features=features)
+    with running_on("torch") as backend:
+        assert_matches(backend, variant.loss, place(arguments, "cpu", torch.float64), torch.float64)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", ["contrastive", "circle", "proxy_anchor", "proxy_nca"])
+def test_late_in_training(backend, name, dtype):
+    centers, labels = torch.randn(4, 128), torch.arange(12) % 4
+    centers[1::2] = centers[::2] + centers[1::2]
+    arguments = {"x": clustered(labels, centers, 0.02).requires_grad_(), "labels": labels}
+    arguments |= {"proxies": centers.requires_grad_()} if "proxy" in name else {}
+    assert_matches(backend, name, arguments, dtype)
+
+
+@pytest.mark.parametrize("spread", [0.0, 1e-5, 1e-2])
+def test_many_near_pairs_on_the_cpu(spread):
+    labels = torch.arange(200) % 3
+    x = clustered(labels, torch.randn(3, 24), spread)
+    found, exact = (
+        function(rows, labels, margin=0.0, normalize=False, reduction="none")
+        for function, rows in ((fastloss.contrastive, x), (pair_reference.contrastive, x.double()))
+    )
+    torch.testing.assert_close(found.double(), exact, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("name", ["contrastive-refs", "all-soft"])
+def test_a_common_offset_and_an_outlier_cost_no_digits(backend, name):
+    arguments = pair_inputs(PAIRS[name])
+    for key in arguments.keys() & {"x", "refs"}:
+        arguments[key].data += 1000.0
+    arguments["labels"][0] = arguments.get("ref_labels", arguments["labels"])[0] = 77
+    arguments.get("refs", arguments["x"]).data[0] = 0.0
+    assert_matches(backend, PAIRS[name].loss, arguments)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("size", [1e-6, 1e6])
+def test_magnitude_does_not_matter(backend, size, dtype):
+    arguments = pair_inputs(PAIRS["circle"], dtype, batch=9)
+    arguments["x"].data *= size
+    assert_matches(backend, "circle", arguments, dtype)
+
+
+@pytest.mark.parametrize("mining", MINING)
+@pytest.mark.parametrize(("groups", "margin"), [(5, 0.2), (2, 0.3)])
+def test_stats(backend, mining, groups, margin):
+    arguments = pair_inputs(Variant("triplet", {"mining": mining, "margin": margin}), batch=34, groups=groups)
+    gaps = torch.cat(list(pair_reference.mined_gaps(**place(arguments, "cpu", torch.float64))))
+    with torch.no_grad():
+        _, stats = fastloss.triplet(**place(arguments, backend.device), return_stats=True)
+    wanted = [gaps >= margin, (gaps > 0) & (gaps < margin), gaps <= 0]
+    assert [int(count) for count in stats] == [int(kind.sum()) for kind in wanted]
+
+
+@pytest.mark.parametrize("mining", MINING)
+@pytest.mark.parametrize("groups", [2, 6])
+def test_ties_go_to_the_lower_index(backend, mining, groups):
+    """On a small grid many rows repeat and many gaps are exactly 0 or the margin."""
+    x, labels = torch.randint(3, (30, 2)).float().requires_grad_(), torch.randint(groups, (30,))
+    assert_matches(backend, "triplet", {"x": x, "labels": labels, "mining": mining, "margin": 2.0, "normalize": False})
+
+
+@pytest.mark.parametrize("name", EACH_KIND)
+def test_row_order_and_label_values_change_nothing(backend, name):
+    function, arguments = getattr(fastloss, PAIRS[name].loss), pair_inputs(PAIRS[name], batch=11, groups=3)
+    order, labels = torch.randperm(11), arguments["labels"]
+    moved = {"x": arguments["x"][order], "labels": torch.where(labels < 0, labels, 2**60 - labels)[order]}
+    first, second = (differentiate(function, place(a, backend.device)) for a in (arguments, arguments | moved))
+    torch.testing.assert_close((first["value"], first["x"][order]), (second["value"], second["x"]))
