@@ -1,7 +1,10 @@
 # Each target makes the virtual environment that it needs.
 PYTHON ?= python3
-BUILD_FILES = pyproject.toml $(wildcard setup.py csrc/*)
+BUILD_FILES = pyproject.toml setup.py $(wildcard csrc/*)
 PYTEST = -m pytest -n auto --dist worksteal
+
+# A sampler that does not build must fail the tests, rather than leave PyTorch to stand in.
+.venv/ready .venv-oldest/ready: export FASTLOSS_STRICT_BUILD = 1
 
 .PHONY: demo test test-all lint
 

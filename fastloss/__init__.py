@@ -1,6 +1,6 @@
 """Fused metric-learning losses for PyTorch."""
 
-from fastloss import nn, paired
+from fastloss import distributed, nn, optim, paired
 from fastloss.losses.center import center
 from fastloss.losses.classification import arcface, cosface, lsoftmax, margin_softmax, softmax, sphereface
 from fastloss.losses.comparison import TripletStats
@@ -19,12 +19,14 @@ __all__ = [
     "circle",
     "contrastive",
     "cosface",
+    "distributed",
     "lsoftmax",
     "margin_logits",
     "margin_softmax",
     "multi_similarity",
     "nn",
     "npair",
+    "optim",
     "paired",
     "proxy_anchor",
     "proxy_nca",

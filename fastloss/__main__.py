@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import fastloss
-from fastloss import measure, plain, settings
+from fastloss import measure, plain, sampling, settings
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -42,12 +42,13 @@ def main() -> None:
     hardware = torch.cuda.get_device_name() if on_gpu else f"CPU, {torch.get_num_threads()} threads"
     print(f"fastloss {fastloss.__version__}, torch {torch.__version__}, {hardware}")
     print(f"back end: {settings.backend_for(x, dtype)}")
+    print(f"class sampler: {sampling.status()}")
     print(f"\nArcFace forward and backward, {options.dtype}, x {list(x.shape)}, W {list(W.shape)}", flush=True)
 
     losses: dict[str, Callable] = {"fastloss": fastloss.arcface, "plain PyTorch": plain.arcface}
     steps = {name: partial(_step, loss, x, W, labels, dtype) for name, loss in losses.items()}
     exact = _step(plain.arcface, x.double(), W.double(), labels, torch.float32)
-    times = measure.milliseconds(dict(steps), device, rounds=3)
+    times = measure.milliseconds(dict(steps), device, rounds=2)
     print(f"{'':14}{'ms':>9}{'peak MiB':>10}   error against float64: loss, dx, dW")
     for name, step in steps.items():
         errors = [(a - b).norm() / b.norm().clamp(min=1e-300) for a, b in zip(step(), exact, strict=True)]

@@ -15,6 +15,7 @@ Labels = Tensor | Sequence[int] | np.ndarray
 Number = float | Tensor
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+MAX_ROWS = 2**30  # of one tensor: the kernels and the sampler count rows in 32 bits
 REDUCTIONS = ("mean", "sum", "none")
 
 
@@ -120,6 +121,8 @@ def embeddings(name: str, x: Tensor) -> None:
     floats(name, x)
     if x.dim() != 2 or x.shape[1] == 0:
         raise ValueError(f"{name} must have shape [B, D] with D >= 1, got {list(x.shape)}")
+    if x.shape[0] > MAX_ROWS:
+        raise ValueError(f"{name} must have at most {MAX_ROWS} rows, got {x.shape[0]}")
 
 
 def vectors(name: str, value: Tensor, x: Tensor, *, at_least: int = 1, sub_centers: bool = False) -> None:
@@ -132,6 +135,8 @@ def vectors(name: str, value: Tensor, x: Tensor, *, at_least: int = 1, sub_cente
         raise ValueError(f"{name} must have shape {wanted}, got {list(value.shape)}{hint}")
     if value.shape[0] < at_least:
         raise ValueError(f"{name} must have at least {at_least} rows, got {value.shape[0]}")
+    if value.shape[0] > MAX_ROWS:
+        raise ValueError(f"{name} must have at most {MAX_ROWS} rows, got {value.shape[0]}")
     same_device(name, value, x)
 
 

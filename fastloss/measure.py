@@ -2,8 +2,8 @@
 
 import ctypes
 import gc
+import math
 import re
-import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 Step = Callable[[], object]
+_SAMPLE_SECONDS = 0.03  # a short step is repeated for this long
 
 
 def _seconds(step: Step, calls: int, device: torch.device) -> float:
@@ -24,20 +25,19 @@ def _seconds(step: Step, calls: int, device: torch.device) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def milliseconds(
-    steps: dict[str, Step], device: torch.device, rounds: int = 5, burst: float = 0.03
-) -> dict[str, float]:
-    """Each step's median time. They take turns, so that a busy moment slows them all.
+def milliseconds(steps: dict[str, Step], device: torch.device, rounds: int = 3) -> dict[str, float]:
+    """Each step's best time. They take turns, so that a busy moment cannot slow just one.
 
-    A turn repeats a short step for `burst` seconds.
+    A turn is two samples, as the first may find its memory handed back to the system meanwhile.
     """
-    calls = {}
-    for name, step in steps.items():
-        if (first := _seconds(step, 1, device)) > burst:  # the first call may have compiled
-            first = _seconds(step, 1, device)
-        calls[name] = max(int(burst / first), 1)
-    turns = [{name: _seconds(step, calls[name], device) for name, step in steps.items()} for _ in range(rounds)]
-    return {name: 1e3 * statistics.median(turn[name] for turn in turns) for name in steps}
+    for step in steps.values():
+        step()  # may compile
+    best = dict.fromkeys(steps, math.inf)
+    for _ in range(rounds):
+        for name, step in steps.items():
+            for _ in range(2):
+                best[name] = min(best[name], _seconds(step, max(int(_SAMPLE_SECONDS / best[name]), 1), device))
+    return {name: 1e3 * seconds for name, seconds in best.items()}
 
 
 def _resident(field: str) -> int:

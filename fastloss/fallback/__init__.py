@@ -4,6 +4,7 @@ from fastloss.fallback.center import center_backward, center_forward
 from fastloss.fallback.head import allocate_head_backward, allocate_head_forward, head_backward, head_forward
 from fastloss.fallback.loss import loss_forward
 from fastloss.fallback.pairs import allocate_pair_backward, allocate_pair_forward, pair_backward, pair_forward
+from fastloss.fallback.sgd import sgd_rows
 from fastloss.outputs import allocate_center_backward, allocate_center_forward, allocate_loss_forward
 
 __all__ = [
@@ -21,4 +22,5 @@ __all__ = [
     "loss_forward",
     "pair_backward",
     "pair_forward",
+    "sgd_rows",
 ]

@@ -198,11 +198,15 @@ def head_backward(
         if plan.need_x:
             pulled += product(gradient.T, tile.weight.to(narrow))
         if plan.need_weight:
-            pushed = product(gradient, operand).to(x.dtype)
+            by_columns = tile.weight.stride(1) != 1  # weights stored [D, C] get their gradient in that layout
+            pushed = product(operand.T, gradient.T).T if by_columns else product(gradient, operand)
+            in_place = not scattered and d_weight.dtype == x.dtype and (weight.dim() == 2 or d_weight.is_contiguous())
+            pushed = d_weight[tile.span].flatten(0, -2).copy_(pushed) if in_place else pushed.to(x.dtype)
             if plan.normalize_weight:
                 radial = xp.row_dot(pushed, tile.weight).mul_(factor).mul_(factor)
                 pushed.addcmul_(radial, tile.weight, value=-1.0)
-            _store(d_weight, tile, pushed.view(-1, *weight.shape[1:]), scattered)
+            if not in_place:
+                _store(d_weight, tile, pushed.unflatten(0, (-1, *weight.shape[1:-1])), scattered)
 
     absent, safe = target < 0, target.clamp(min=0)
     w = weight.index_select(0, safe) if weight.dim() == 2 else weight[safe, center]

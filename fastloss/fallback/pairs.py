@@ -22,6 +22,7 @@ from fastloss.plans import PairPlan, accumulator
 
 _TEMPORARIES = 32  # block-sized tensors alive at once, when one group holds nearly every ref
 _MIN_ROWS = 128  # fewer make the products slow
+_LONG_ROWS = 512  # for the backward products, which need no temporaries
 _MIRROR_MIN_FEATURES = 192  # from here on, a transposition costs less than a product
 
 
@@ -83,8 +84,11 @@ class _Anchors:
             self.ignored = None if on_host(x) and not self.ignored else self.ignored.expand(len(x))
         self.ignored_refs = self.ignored if plan.mirrored else _ignored(plan, self.ref_labels, self.labels)
 
-    def spans(self, start: int = 0) -> Iterator[slice]:
-        return (slice(first, min(first + self.size, len(self.x))) for first in range(start, len(self.x), self.size))
+    def spans(self, kept_size: int = 0) -> Iterator[slice]:
+        """Blocks of rows. Those whose slopes are kept may be longer."""
+        kept = len(self.kept)
+        for start, stop, size in ((0, kept, max(self.size, kept_size)), (kept, len(self.x), self.size)):
+            yield from (slice(first, min(first + size, stop)) for first in range(start, stop, size))
 
     def vectors(self, rows: slice) -> Vectors:
         if self.plan.mirrored:
@@ -194,8 +198,14 @@ def pair_backward(
             _finish(plan, _pulled(plan, scaled + scaled.T, others, others), others, anchors.ignored, dx)
             return
 
-    pushed = torch.zeros_like(others.units) if plan.mirrored or plan.need_refs else None
-    for rows in anchors.spans():
+    if plan.mining == "batch_hard":
+        _sparse_backward(anchors, weights, dx, d_refs)
+        return
+
+    # The refs' gradient gathers as [D, M], which is how its product comes.
+    pushed, pushed_sums = None, 0.0
+    pulled = torch.empty_like(others.units) if plan.mirrored else None
+    for rows in anchors.spans(_LONG_ROWS if plan.mirrored else 0):
         vectors, weight = anchors.vectors(rows), weights[rows]
         if rows.start < len(kept):
             slopes = kept[rows]
@@ -204,24 +214,39 @@ def pair_backward(
             anchors.mine(rows, vectors, None, slopes)
             if plan.split:
                 anchors.pairs(rows).scale_positives(slopes, divisors[1] / divisors[0])
-        pulled = None
-        if plan.mining == "batch_hard":
-            picks = anchors.picks[rows]
-            shares = (vectors.units[:, None] - others.units[picks]).mul_((slopes * weight)[..., None])
-            pulled = shares.sum(1)
-            if pushed is not None:
-                add_rows(pushed, picks.flatten(), shares.flatten(0, 1).neg_())
-        else:
-            if plan.need_x:
-                pulled = _pulled(plan, slopes, vectors, others).mul_(weight)
-            if pushed is not None:
-                _push(plan, slopes, weight, vectors, others, pushed)
-        if plan.mirrored:
-            pushed[rows] += pulled  # type: ignore[index]
+        if pulled is not None:
+            torch.mul(_pulled(plan, slopes, vectors, others), weight, out=pulled[rows])
         elif plan.need_x:
-            _finish(plan, pulled, vectors, None if anchors.ignored is None else anchors.ignored[rows], dx[rows])
+            own = _pulled(plan, slopes, vectors, others).mul_(weight)
+            _finish(plan, own, vectors, None if anchors.ignored is None else anchors.ignored[rows], dx[rows])
+        if plan.mirrored or plan.need_refs:
+            if len(others.units) < x.shape[1]:  # transpose whichever is smaller
+                share = product((slopes * weight).T, vectors.operand).T
+            else:
+                share = product((vectors.operand * weight).T, slopes)
+            pushed = share if pushed is None else pushed.add_(share)
+            pushed_sums = pushed_sums + weight.T @ slopes if plan.measure != "dot" else 0.0
     if pushed is not None:
-        _finish(plan, pushed, others, anchors.ignored_refs, dx if plan.mirrored else d_refs)
+        gradient = pushed.T.contiguous()
+        if isinstance(pushed_sums, Tensor):
+            gradient.neg_().addcmul_(pushed_sums.T, others.centered)
+        gradient = gradient if pulled is None else gradient.add_(pulled)
+        _finish(plan, gradient, others, anchors.ignored_refs, dx if plan.mirrored else d_refs)
+
+
+def _sparse_backward(anchors: _Anchors, weights: Tensor, dx: Tensor, d_refs: Tensor) -> None:
+    """Batch-hard gives each anchor two pairs, so it needs no product."""
+    plan, picks, refs = anchors.plan, anchors.picks.flatten(), anchors.refs
+    vectors = anchors.vectors(slice(0, len(anchors.x)))
+    shares = refs.units.index_select(0, picks).view(len(weights), 2, -1).sub_(vectors.units[:, None])
+    pulled = shares.mul_((anchors.kept * weights)[..., None]).sum(1).neg_()
+    if plan.mirrored or plan.need_refs:
+        pushed = pulled if plan.mirrored else torch.zeros_like(refs.units)
+        add_rows(pushed, picks, shares.flatten(0, 1))
+    if plan.need_refs:
+        _finish(plan, pushed, refs, anchors.ignored_refs, d_refs)
+    if plan.need_x:
+        _finish(plan, pulled, vectors, anchors.ignored, dx)
 
 
 def _pulled(plan: PairPlan, slopes: Tensor, anchors: Vectors, refs: Vectors) -> Tensor:
@@ -229,14 +254,6 @@ def _pulled(plan: PairPlan, slopes: Tensor, anchors: Vectors, refs: Vectors) -> 
     if plan.measure == "dot":
         return pulled
     return pulled.neg_().addcmul_(slopes.sum(1, keepdim=True), anchors.centered)
-
-
-def _push(plan: PairPlan, slopes: Tensor, weights: Tensor, anchors: Vectors, refs: Vectors, out: Tensor) -> None:
-    pushed = product((anchors.operand * weights).T, slopes).T
-    if plan.measure == "dot":
-        out.add_(pushed)
-    else:
-        out.sub_(pushed).addcmul_((weights.T @ slopes).T, refs.centered)
 
 
 def _finish(plan: PairPlan, gradient: Tensor, vectors: Vectors, ignored: Tensor | None, out: Tensor) -> None:

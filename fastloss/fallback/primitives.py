@@ -1,5 +1,7 @@
 """Products, allocation and scatter, each in the way that is fastest and repeatable on its device."""
 
+import sys
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -13,6 +15,12 @@ _NATIVE_BF16 = torch.cpu._is_avx512_bf16_supported()
 _HUGE_PAGE_MIN_BYTES = 2**22
 _LINE = 64
 _HOST = "cpu"
+_HIGH_WORD = int(sys.byteorder == "little")
+_WORTH_A_TRANSPOSITION = 192  # columns of the product; with fewer, oneDNN does not earn back its copy
+
+# glibc returns freed memory to the system unless it has seen a larger block freed, so in a young
+# process every tile would be paged in afresh, at up to twice the time. This block is never touched.
+torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
 
 
 def on_host(tensor: Tensor) -> bool:
@@ -22,7 +30,8 @@ def on_host(tensor: Tensor) -> bool:
 
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """a @ b + bias. In float32 oneDNN is twice as fast as `mm` on AMD processors."""
-    large = a.shape[0] * b.numel() >= _ONEDNN_MIN_WORK
+    large = a.shape[0] * b.numel() >= _ONEDNN_MIN_WORK and min(a.shape) >= 8
+    large = large and (a.is_contiguous() or b.shape[1] >= _WORTH_A_TRANSPOSITION)
     if not (large and _ONEDNN and a.is_cpu and a.dtype == torch.float32):
         return a @ b if bias is None else torch.addmm(bias, a, b)
     if not (b.is_contiguous() or b.T.is_contiguous()):  # other layouts take its reference loops
@@ -79,10 +88,10 @@ def sorted_rows(values: Tensor) -> tuple[Tensor, Tensor]:
     """A stable sort of each row of non-negative numbers, and its permutation."""
     if not (on_host(values) and values.dtype == torch.float32):
         return values.sort(dim=1, stable=True)
-    # Such floats order as their bits do, and NumPy sorts plain integers ten times as fast.
+    # Such floats order as their bits do, and NumPy sorts plain integers several times as fast.
     keys = values.view(torch.int32).long()
     torch.add(torch.arange(values.shape[1]), keys, alpha=2**32, out=keys).numpy().sort()
-    return (keys >> 32).int().view(torch.float32), keys.bitwise_and_(2**32 - 1)
+    return keys.view(torch.float32)[:, _HIGH_WORD::2].contiguous(), keys.bitwise_and_(2**32 - 1)
 
 
 def as_tensor(value: Number, like: Tensor) -> Tensor:

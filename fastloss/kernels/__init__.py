@@ -4,6 +4,7 @@ from fastloss.kernels.center import center_backward, center_forward
 from fastloss.kernels.head import allocate_head_forward, head_backward, head_forward
 from fastloss.kernels.loss import loss_forward
 from fastloss.kernels.pairs import allocate_pair_forward, pair_backward, pair_forward
+from fastloss.kernels.sgd import sgd_rows
 from fastloss.outputs import (
     allocate_center_backward,
     allocate_center_forward,
@@ -27,4 +28,5 @@ __all__ = [
     "loss_forward",
     "pair_backward",
     "pair_forward",
+    "sgd_rows",
 ]

@@ -1,11 +1,13 @@
 """What every pair loss does once it has described its terms."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
+import torch
 from torch import Tensor
 
 from fastloss import checks, settings
 from fastloss.checks import Labels, Number
+from fastloss.distributed import exchange
 from fastloss.engine.operators import needs_grad
 from fastloss.engine.pairs import pair_loss
 from fastloss.engine.precision import product_dtype
@@ -54,15 +56,50 @@ class Refs(NamedTuple):
     vectors: Tensor | None = None
     labels: Labels | None = None
     self_index: Labels | None = None
+    process_group: "exchange.Group | None" = None
 
 
 def compare(
     x: Tensor, labels: Labels, loss: Pooled | Triplets, reduction: str, ignore_index: int, refs: Refs
 ) -> TripletResult:
     """`reduction` has been checked."""
-    labels = checks.labels("labels", labels, x)
-    value, _, kinds = run(x, labels, loss, reduction, checks.integer("ignore_index", ignore_index), *_checked(refs, x))
+    ignore_index, active = checks.integer("ignore_index", ignore_index), reduction == "mean_active"
+    reduction = "mean" if active else reduction
+    if refs.process_group is None:
+        labels = checks.labels("labels", labels, x)
+        value, _, kinds = run(x, labels, loss, reduction, ignore_index, *_checked(refs, x), active=active)
+    else:
+        value, kinds = _across_ranks(x, labels, loss, reduction, ignore_index, refs, active)
     return (value, TripletStats(*kinds.sum(1))) if isinstance(loss, Triplets) and loss.stats else value
+
+
+@torch._disable_dynamo
+def _across_ranks(
+    x: Tensor, labels: Labels, loss: Pooled | Triplets, reduction: str, ignore_index: int, refs: Refs, active: bool
+) -> tuple[Tensor, Tensor]:
+    """This rank's anchors against every rank's refs."""
+    group = cast(exchange.Group, refs.process_group)
+    exchange.check_group(group)
+
+    def checked() -> list[Tensor]:
+        own_labels, (vectors, ref_labels, own) = checks.labels("labels", labels, x).long(), _checked(refs, x)
+        if vectors is None or ref_labels is None:
+            return [own_labels, x, own_labels, torch.arange(len(x), device=x.device)]
+        own = torch.full_like(own_labels, -1) if own is None else own.long()
+        checks.require((own >= -1) & (own < len(vectors)), checks.BAD_SELF_INDEX)
+        return [own_labels, vectors, ref_labels.long(), own]
+
+    (own_labels, vectors, ref_labels, own), (_, rows, label_rows, _) = exchange.agree(group, checked)
+    gathered = rows.gather(vectors), label_rows.gather(ref_labels), torch.where(own < 0, own, own + rows.own.start)
+    local = "none" if reduction == "none" else "sum"
+    value, terms, kinds = run(x, own_labels, loss, local, ignore_index, *gathered, active=active)
+    if reduction != "none":
+        value = exchange.summed(value, group)
+    if reduction == "mean":
+        value = value / exchange.reduced(terms[2].sum(), group).clamp(min=1.0)
+    return value, exchange.reduced(kinds.sum(1, keepdim=True), group) if isinstance(
+        loss, Triplets
+    ) and loss.stats else kinds
 
 
 def _checked(refs: Refs, x: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
@@ -86,6 +123,7 @@ def run(
     refs: Tensor | None = None,
     ref_labels: Tensor | None = None,
     self_index: Tensor | None = None,
+    active: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Call the engine on checked arguments. Without labels, the anchors are class proxies."""
     proxies = labels is None and refs is not None
@@ -106,8 +144,8 @@ def run(
         loss.measure,
         loss.normalize or loss.measure == "cosine",
         *mining,
-        active=reduction == "mean_active",
-        reduction="mean" if reduction == "mean_active" else reduction,
+        active=active,
+        reduction=reduction,
         ignore_index=ignore_index,
         need_x=needs_grad(x),
         need_refs=needs_grad(refs),

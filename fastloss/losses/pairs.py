@@ -1,7 +1,7 @@
 """Losses over the pairs and triplets of a batch.
 
 All take x [B, D] and labels [B]. With `refs` [M, D] and `ref_labels` each row is compared with those
-instead; docs/pairs.md has the shared options.
+instead, and with `process_group` with every rank's; docs/pairs.md has the shared options.
 """
 
 from typing import cast
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fastloss import checks
 from fastloss.checks import FINITE, NON_NEGATIVE, POSITIVE, Labels, Number, Rule
+from fastloss.distributed.exchange import Group
 from fastloss.formulas import pairs
 from fastloss.losses.comparison import Pooled, Refs, TripletResult, Triplets, compare
 
@@ -38,6 +39,7 @@ def contrastive(
     refs: Tensor | None = None,
     ref_labels: Labels | None = None,
     self_index: Labels | None = None,
+    process_group: "Group | None" = None,
 ) -> Tensor:
     """d^2 / 2 for a positive pair and max(margin - d, 0)^2 / 2 for a negative, averaged over ordered pairs."""
     checks.embeddings("x", x)
@@ -51,7 +53,7 @@ def contrastive(
         soft_positives=False,
         soft_negatives=False,
     )
-    return _pooled(x, labels, loss, reduction, ignore_index, Refs(refs, ref_labels, self_index))
+    return _pooled(x, labels, loss, reduction, ignore_index, Refs(refs, ref_labels, self_index, process_group))
 
 
 def triplet(
@@ -69,6 +71,7 @@ def triplet(
     refs: Tensor | None = None,
     ref_labels: Labels | None = None,
     self_index: Labels | None = None,
+    process_group: "Group | None" = None,
 ) -> TripletResult:
     """max(margin - gap, 0) with gap = dist(anchor, negative) - dist(anchor, positive), over the mined triplets."""
     checks.embeddings("x", x)
@@ -85,7 +88,7 @@ def triplet(
         upper={"semihard": None, "hard": 0.0}.get(mining, float("inf")),
         stats=checks.flag("return_stats", return_stats),
     )
-    return compare(x, labels, loss, reduction, ignore_index, Refs(refs, ref_labels, self_index))
+    return compare(x, labels, loss, reduction, ignore_index, Refs(refs, ref_labels, self_index, process_group))
 
 
 def npair(
@@ -99,6 +102,7 @@ def npair(
     refs: Tensor | None = None,
     ref_labels: Labels | None = None,
     self_index: Labels | None = None,
+    process_group: "Group | None" = None,
 ) -> Tensor:
     """log(1 + sum_n exp(scale (s_an - s_ap))), averaged over ordered positive pairs."""
     checks.embeddings("x", x)
@@ -110,7 +114,7 @@ def npair(
         normalize=checks.flag("normalize", normalize),
         soft_positives=False,
     )
-    return _pooled(x, labels, loss, reduction, ignore_index, Refs(refs, ref_labels, self_index))
+    return _pooled(x, labels, loss, reduction, ignore_index, Refs(refs, ref_labels, self_index, process_group))
 
 
 def multi_similarity(
@@ -126,11 +130,12 @@ def multi_similarity(
     refs: Tensor | None = None,
     ref_labels: Labels | None = None,
     self_index: Labels | None = None,
+    process_group: "Group | None" = None,
 ) -> Tensor:
     """Multi-similarity, on the pairs within `epsilon` of the hardest of the other kind. None keeps all."""
     checks.embeddings("x", x)
     loss = multi_similarity_terms(x, alpha, beta, base, epsilon)
-    return _pooled(x, labels, loss, reduction, ignore_index, Refs(refs, ref_labels, self_index))
+    return _pooled(x, labels, loss, reduction, ignore_index, Refs(refs, ref_labels, self_index, process_group))
 
 
 def multi_similarity_terms(x: Tensor, alpha: Number, beta: Number, base: Number, epsilon: Number | None) -> Pooled:
@@ -158,11 +163,12 @@ def circle(
     refs: Tensor | None = None,
     ref_labels: Labels | None = None,
     self_index: Labels | None = None,
+    process_group: "Group | None" = None,
 ) -> Tensor:
     """Circle loss, averaged over the anchors that have a positive and a negative."""
     checks.embeddings("x", x)
     loss = circle_terms(x, margin, gamma)
-    return _pooled(x, labels, loss, reduction, ignore_index, Refs(refs, ref_labels, self_index))
+    return _pooled(x, labels, loss, reduction, ignore_index, Refs(refs, ref_labels, self_index, process_group))
 
 
 def circle_terms(x: Tensor, margin: Number, gamma: Number) -> Pooled:

@@ -27,6 +27,8 @@ class MemoryBank(nn.Module):
         super().__init__()
         if not isinstance(loss, PairLoss):
             raise TypeError(f"loss must be one of fastloss.nn's pair losses, got {type(loss).__name__}")
+        if loss.process_group is not None:
+            raise ValueError("a MemoryBank keeps a queue on each rank, so its loss must have no process_group")
         self.loss, self.size = loss, checks.integer("size", size, at_least=1)
         self.register_buffer("embeddings", torch.zeros(size, 0))
         self.register_buffer("labels", torch.zeros(size, dtype=torch.int64))

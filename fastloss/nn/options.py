@@ -1,5 +1,6 @@
 """Module options: plain attributes that are checked when set, and may change between steps."""
 
+import copy
 from collections.abc import Callable, Collection
 from typing import Any, ClassVar, Self
 
@@ -77,6 +78,13 @@ class LossModule(nn.Module):
             else:
                 self._make_buffer(name, getattr(self, name) if name in self._buffered else 0.0)
         return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """A copy shares the process group, which cannot be copied."""
+        group = getattr(self, "process_group", None)
+        memo[id(group)], memo[id(self)] = group, type(self).__new__(type(self))
+        memo[id(self)].__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return memo[id(self)]
 
     def _option(self, name: str) -> Any:
         return Checked(getattr(self, f"_{name}")) if name in self._buffered else getattr(self, name)

@@ -15,6 +15,7 @@ class PairLoss(LossModule):
 
     call_only = ("refs", "ref_labels", "self_index")
     ignore_index: int
+    process_group: object
 
     def __init__(self, **options: Any) -> None:
         super().__init__()

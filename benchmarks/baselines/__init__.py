@@ -1,0 +1,1 @@
+"""What fastloss is measured against."""

@@ -1,0 +1,94 @@
+"""Each way to compute a cell, as a step that can be timed."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+import fastloss
+from benchmarks.baselines import heads, libraries, pairs
+from benchmarks.cells import Cell
+from fastloss.measure import Step
+
+OURS = ("function", "module", "drop-in", "function, compiled")
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_MODULES = {name.lower(): getattr(fastloss.nn, name) for name in fastloss.nn.__all__}
+
+Call = tuple[Callable[[], Tensor], list[Tensor]]  # the loss, and what needs its gradient
+
+
+def _labels(cell: Cell, rows: int) -> Tensor:
+    if cell.classes:
+        return torch.randint(cell.classes, (rows,))
+    return torch.arange(rows) // cell.group if cell.group else (torch.rand(rows) ** 2 * rows / 6).long()
+
+
+def _compiled(function: Callable) -> Callable:
+    return torch.compile(function, fullgraph=True, dynamic=False)
+
+
+def calls(cell: Cell, device: torch.device) -> dict[str, Call]:
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    with device:
+        labels, x = _labels(cell, cell.batch), torch.randn(cell.batch, cell.features)
+        options: dict = {"mining": cell.mining} if cell.mining else {}
+        inputs: dict = {}
+        if cell.classes:
+            W = 0.01 * torch.randn(cell.classes, *[cell.sub_centers][: cell.sub_centers - 1], cell.features)
+            arguments = (x, (W.T.contiguous().T if cell.transposed else W).requires_grad_(), labels)
+            plain = partial(getattr(heads, cell.function), *arguments)
+        else:
+            x += 0.4 * torch.randn(cell.batch, cell.features)[labels]  # part-way through training
+            if cell.refs:
+                inputs = {"refs": torch.randn(cell.refs, cell.features), "ref_labels": _labels(cell, cell.refs)}
+            arguments, largest = (x, labels), int(inputs.get("ref_labels", labels).bincount().max())
+            batch = pairs.Batch(x, labels, inputs.get("refs"), inputs.get("ref_labels"), largest)
+            plain = partial(getattr(pairs, cell.function), batch, **options)
+    leaves = [x.requires_grad_(), *arguments[1:-1]]
+    function = getattr(fastloss, cell.function)
+    found = {"function": (partial(function, *arguments, **options, **inputs), leaves), "eager": (plain, leaves)}
+    if cell.large:
+        found["compiled"] = partial(_compiled(plain.func), *plain.args, **plain.keywords), leaves
+    if (peer := libraries.sentence_transformers(cell)) is not None:
+        found["sentence-transformers"] = partial(peer, x, labels), leaves
+    if (chunked := libraries.linear_cross_entropy(cell)) is not None:
+        found["linear_cross_entropy"] = partial(chunked, *arguments), leaves
+    if cell.every_interface:
+        sizes = (cell.classes, cell.features) if cell.classes else ()
+        module = _MODULES[cell.function.replace("_", "")](*sizes, **options).to(device)
+        found["module"] = partial(module, x, labels, **inputs), [x, *module.parameters()]
+        if cell.large:
+            found["function, compiled"] = partial(_compiled(function), *arguments, **options, **inputs), leaves
+    if libraries.HAS_PML:
+        found |= _pml_calls(cell, x, labels, tuple(inputs.values()))
+    return {name: call for name, call in found.items() if name not in cell.without}
+
+
+def _pml_calls(cell: Cell, x: Tensor, labels: Tensor, refs: tuple[Tensor, ...]) -> dict[str, Call]:
+    import pytorch_metric_learning.losses
+    import pytorch_metric_learning.miners
+
+    sources = {} if "pml" in cell.without else {"pml": pytorch_metric_learning}
+
+    def call(loss: Callable, miner: Callable | None) -> Tensor:
+        return loss(x, labels, None if miner is None else miner(x, labels, *refs), *refs)
+
+    built = {name: libraries.pml_pair(cell, source.losses, source.miners) for name, source in sources.items()}
+    return {
+        name: (partial(call, *pair), [x, *pair[0].to(x.device).parameters()]) for name, pair in built.items() if pair
+    }
+
+
+def step(cell: Cell, call: Call) -> Step:
+    """Returns the loss and its gradients."""
+    loss, leaves = call
+    device, dtype = leaves[0].device.type, DTYPES[cell.dtype]
+
+    def run() -> tuple[Tensor, ...]:
+        with torch.set_grad_enabled(cell.train), torch.autocast(device, dtype, enabled=dtype != torch.float32):
+            value = loss()
+        return value.detach(), *(torch.autograd.grad(value, leaves) if cell.train else ())
+
+    return run

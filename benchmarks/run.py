@@ -1,0 +1,93 @@
+"""Time every loss, through every interface, beside its peers: python -m benchmarks.run [SUITE ...]"""
+
+import argparse
+import json
+import platform
+import re
+from datetime import date
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+from benchmarks import contenders
+from benchmarks.cells import SUITES, Cell
+from fastloss import measure
+
+RESULTS = Path(__file__).parent / "results"
+_PACKAGES = ("torch", "triton", "numpy", "pytorch-metric-learning", "sentence-transformers")
+
+
+def setting(device: torch.device) -> dict:
+    """The hardware and versions that a result belongs to."""
+    info = Path("/proc/cpuinfo")
+    fields = dict(re.findall(r"(model name|cpu family|model)\s*: (.*)", info.read_text())) if info.exists() else {}
+    processor = (
+        "{model name} (family {cpu family}, model {model})".format(**fields) if len(fields) == 3 else platform.machine()
+    )
+    on_cpu = f"{processor}, {torch.get_num_threads()} threads"
+    versions = {found.name.replace("_", "-"): found.version for found in metadata.distributions()}
+    return {
+        "date": date.today().isoformat(),
+        "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else on_cpu,
+        "versions": {name: versions[name] for name in _PACKAGES if name in versions},
+    }
+
+
+def timed(steps: dict[str, measure.Step], device: torch.device, rounds: int) -> dict:
+    times = measure.milliseconds(steps, device, rounds)
+    peaks = {name: measure.peak_bytes(step, device) for name, step in steps.items()}
+    return {
+        "ms": {name: float(f"{value:.4g}") for name, value in times.items()},
+        "peak_mib": {name: None if peak is None else round(peak / 2**20, 1) for name, peak in peaks.items()},
+    }
+
+
+def measured(cell: Cell, device: torch.device, rounds: int = 3) -> dict:
+    steps = {name: contenders.step(cell, call) for name, call in contenders.calls(cell, device).items()}
+    return {"loss": cell.loss, "shape": cell.shape, "cell": cell._asdict(), **timed(steps, device, rounds)}
+
+
+def fastest_peer(row: dict) -> tuple[str, float]:
+    """Its name, and how many times as fast fastloss's function is."""
+    name = min(row["ms"].keys() - set(contenders.OURS), key=row["ms"].get)
+    return name, row["ms"][name] / row["ms"]["function"]
+
+
+def summary(row: dict) -> str:
+    times = "  ".join(f"{name} {value:g}" for name, value in row["ms"].items())
+    return f"{fastest_peer(row)[1]:5.2f}x  {row['loss']}, {row['shape']}: {times}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)}; all by default")
+    parser.add_argument("--match", default="", help="only cells whose name has this pattern; nothing is saved")
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    if unknown := set(options.suites) - SUITES.keys():
+        parser.error(f"no suite {min(unknown)!r}")
+    device, every_row = torch.device("cuda" if torch.cuda.is_available() else "cpu"), []
+    path = RESULTS / f"{device.type}.json"
+    for suite in options.suites or SUITES:
+        rows = []
+        for cell in SUITES[suite]:
+            if re.search(options.match, f"{cell.loss}, {cell.shape}"):
+                rows.append(measured(cell, device, options.rounds))
+                print(summary(rows[-1]), flush=True)
+        every_row += rows
+        if not options.match:
+            save(path, suite, setting(device) | {"rows": rows})
+    print("\nThe lowest ratios to the fastest peer, with times in ms:")
+    print("\n".join(map(summary, sorted(every_row, key=lambda row: fastest_peer(row)[1])[:5])))
+
+
+def save(path: Path, suite: str, results: dict) -> None:
+    """Replace one suite in a results file, which has a line for each row."""
+    saved = (json.loads(path.read_text()) if path.exists() else {}) | {suite: results}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(saved).replace('{"loss"', '\n{"loss"').replace(" \n", "\n") + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,85 @@
+"""A classification loss over classes that are split among ranks.
+
+Each rank takes the whole batch through its own classes. The ranks then merge a few statistics a row.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fastloss import checks
+from fastloss.checks import Labels
+from fastloss.distributed.exchange import Group, agree, reduced, shared
+from fastloss.distributed.shards import Shard
+from fastloss.losses.head import HeadResult, HeadStats, Subset
+from fastloss.plans import BEST, LOWEST, OTHERS
+
+
+class _Merged(torch.autograd.Function):
+    """The log-sum-exps combine as such. Every other field is a sum, or is 0 on all ranks but the target's."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, predicted: Tensor, group: Group) -> tuple[Tensor, Tensor]:
+        others = rows[OTHERS].clamp(min=LOWEST)
+        top, best = reduced(torch.stack([others, rows[BEST]]), group, dist.ReduceOp.MAX)
+        share = (others - top).exp_()
+        merged = reduced(torch.cat([share[None], rows[OTHERS + 1 :]]), group)
+        ctx.save_for_backward(share.div_(merged[OTHERS]))
+        merged[OTHERS].log_().add_(top)
+        if len(predicted):
+            predicted = reduced(predicted.masked_fill(rows[BEST] < best, 2**62), group, dist.ReduceOp.MIN)
+        ctx.mark_non_differentiable(predicted)
+        return merged, predicted
+
+    @staticmethod
+    def backward(ctx: Any, d_merged: Tensor, _: Tensor) -> tuple[Tensor, None, None]:
+        return torch.cat([(d_merged[OTHERS] * ctx.saved_tensors[0])[None], d_merged[OTHERS + 1 :]]), None, None
+
+
+@torch._disable_dynamo  # unlike `torch.compiler.disable`, it does not import the compiler
+def sharded_loss(
+    loss: Callable[[Tensor, Tensor, dict[str, Any], Subset], HeadResult],
+    x: Tensor,
+    weight: Tensor,
+    labels: Labels,
+    options: dict[str, Any],
+    shard: Shard,
+    group: Group,
+) -> HeadResult:
+    """Statistics, and losses that are not reduced, come back for this rank's rows."""
+    per_row = [name for name in ("margin", "m2", "m3") if isinstance(options.get(name), Tensor) and options[name].dim()]
+
+    def checked() -> list[Tensor]:
+        checks.embeddings("x", x)
+        checks.vectors("W", weight, x, sub_centers=True)
+        margins = [
+            checks.number(name, options[name], x, checks.FINITE, per_row=True, learnable=True) for name in per_row
+        ]
+        return [x, checks.labels("labels", labels, x).long(), *margins]  # type: ignore[list-item]
+
+    # Every rank sees every label, so a bad one stops them all.
+    (_, own_labels, *margins), (rows, label_rows, *margin_rows) = agree(group, checked)
+    whole = rows.gather(x, gradient_factor=group.size())
+    options = options | {name: r.gather(m) for name, m, r in zip(per_row, margins, margin_rows, strict=True)}
+    subset = Subset(
+        first_class=shard.first,
+        num_classes=shard.num_classes,
+        merge=lambda statistics, predicted: _Merged.apply(statistics, predicted, group),
+        share=partial(shared, group=group),
+    )
+    result = loss(whole, label_rows.gather(own_labels), options, subset)
+    value, stats = result if isinstance(result, tuple) else (result, None)
+    value = rows.keep_own(value) if value.dim() else value
+    return value if stats is None else (value, HeadStats(*(field[rows.own] for field in stats)))
+
+
+def spread_overflow(parameter: Tensor, group: Group) -> None:
+    """If one rank's gradient is not finite, make every rank's so: GradScaler then skips the step on all."""
+    assert parameter.grad is not None
+    values = parameter.grad._values() if parameter.grad.is_sparse else parameter.grad
+    zero_or_nan = values.sum(dtype=torch.promote_types(values.dtype, torch.float32)) * 0.0
+    values[(0,) * values.dim()].add_(reduced(zero_or_nan, group))

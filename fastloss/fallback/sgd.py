@@ -1,0 +1,20 @@
+"""SGD on some rows of a parameter, a cache-sized piece at a time."""
+
+from torch import Tensor
+
+from fastloss.checks import Number
+from fastloss.fallback.primitives import tile_elements
+from fastloss.formulas.sgd import sgd_step
+from fastloss.plans import accumulator
+
+
+def sgd_rows(
+    weight: Tensor, velocity: Tensor | None, rows: Tensor, gradient: Tensor, numbers: tuple[Number, ...], nesterov: bool
+) -> None:
+    exact, step = accumulator(weight.dtype), max(tile_elements(weight) // 4 // gradient[0].numel(), 1)
+    for own, values in zip(rows.split(step), gradient.split(step), strict=True):
+        before = 0.0 if velocity is None else velocity.index_select(0, own).to(exact)
+        moved, after = sgd_step(weight.index_select(0, own).to(exact), before, values, *numbers, nesterov)  # type: ignore[arg-type, call-arg]
+        weight.index_copy_(0, own, moved.to(weight.dtype))
+        if velocity is not None:
+            velocity.index_copy_(0, own, after.to(velocity.dtype))

@@ -1,0 +1,16 @@
+"""One step of SGD, as `torch.optim.SGD` takes it."""
+
+from torch import Tensor
+
+from fastloss.formulas import formula
+
+
+@formula
+def sgd_step(
+    weight: Tensor, velocity: Tensor, gradient: Tensor, rate: Tensor, momentum: Tensor, decay: Tensor, nesterov: bool
+) -> tuple[Tensor, Tensor]:
+    """The new weight and velocity."""
+    gradient = gradient + decay * weight
+    velocity = momentum * velocity + gradient
+    step = gradient + momentum * velocity if nesterov else velocity
+    return weight - rate * step, velocity
