@@ -15,8 +15,9 @@
 
 namespace fastloss {
 
+constexpr int kRun = 32;  // classes that one thread draws
 constexpr int64_t kWordBits = 32;
-constexpr int64_t kChunkWords = 32;   // words that one thread lists
+constexpr int64_t kChunkWords = 32;  // words that one thread lists
 constexpr int64_t kGroupChunks = 256;  // chunks that share a count, which shortens the prefix sums
 
 BOTH int64_t ceil_div(int64_t count, int64_t size) { return (count + size - 1) / size; }
@@ -47,20 +48,28 @@ BOTH int lowest_bit(uint32_t word) {
 #endif
 }
 
-// Element `index` of a random permutation of [0, count): a Feistel network on a square that
-// holds the range, applied again while the result falls outside it.
-BOTH int64_t permuted(int64_t index, int64_t count, uint64_t key) {
-  const uint32_t side = 16 + static_cast<uint32_t>(sqrt(static_cast<double>(count)));
-  uint32_t row = static_cast<uint32_t>(index) / side, column = static_cast<uint32_t>(index) % side;
-  do {
-    for (uint64_t round = 0; round < 6; ++round) {
-      const uint32_t moved = row + static_cast<uint32_t>((mix(key + (round << 32) + column) >> 32) * side >> 32);
-      row = column;
-      column = moved >= side ? moved - side : moved;
+BOTH uint32_t bit_count(uint32_t word) {  // the builtin is a slow call unless the target is named
+  word -= (word >> 1) & 0x55555555u;
+  word = (word & 0x33333333u) + ((word >> 2) & 0x33333333u);
+  return ((word + (word >> 4)) & 0x0F0F0F0Fu) * 0x01010101u >> 24;
+}
+
+// A random permutation of a square of at most 2^30 cells: a Feistel network in 16-bit arithmetic,
+// which any processor's vector unit has.
+template <int kCells>
+BOTH void shuffle(uint16_t* rows, uint16_t* columns, uint16_t side, uint64_t key) {
+  for (int round = 0; round < 8; ++round) {
+    const uint64_t keys = mix(key + round);
+    const uint16_t first = keys, second = keys >> 16, odd = (keys >> 32) | 1;
+    for (int i = 0; i < kCells; ++i) {
+      uint16_t hash = (columns[i] ^ first) * uint32_t{odd};
+      hash = (hash ^ (hash >> 8) ^ second) * 0x88B5u;
+      hash = (hash ^ (hash >> 7)) * 0xDB2Du;
+      const uint16_t moved = rows[i] + (uint32_t{hash} * side >> 16);
+      rows[i] = columns[i];
+      columns[i] = moved >= side ? moved - side : moved;
     }
-    index = static_cast<int64_t>(row) * side + column;
-  } while (index >= count);
-  return index;
+  }
 }
 
 struct Sampler {
@@ -79,19 +88,16 @@ struct Sampler {
   BOTH uint32_t* listed() const { return group_counts() + ceil_div(chunks(), kGroupChunks); }
   BOTH int64_t scratch_words() const { return chunks() * (kChunkWords + 1) + ceil_div(chunks(), kGroupChunks) + 1; }
 
-  BOTH void mark(int64_t id) const {
+  // False if the class was marked already.
+  BOTH bool mark(uint32_t id) const {
     const uint32_t bit = 1u << (id % kWordBits);
-    if (update<false>(scratch + id / kWordBits, bit) & bit) return;
-    const int64_t chunk = id / (kWordBits * kChunkWords);
-    update<true>(chunk_counts() + chunk, 1);
-    update<true>(group_counts() + chunk / kGroupChunks, 1);
+    return !(update<false>(scratch + id / kWordBits, bit) & bit);
   }
 };
 
 struct Clear {
   static BOTH void run(const Sampler& s, int64_t i) {
-    if (i < s.scratch_words()) s.scratch[i] = 0;
-    if (i < s.length) s.out[i] = -1;
+    s.scratch[i] = 0;
   }
 };
 
@@ -101,6 +107,15 @@ struct MarkLabel {
     if (label != s.ignore_index && label >= s.first_class && label - s.first_class < s.classes) {
       s.mark(label - s.first_class);
     }
+  }
+};
+
+struct CountChunk {
+  static BOTH void run(const Sampler& s, int64_t chunk) {
+    uint32_t count = 0;
+    for (int64_t word = 0; word < kChunkWords; ++word) count += bit_count(s.scratch[chunk * kChunkWords + word]);
+    update<true>(s.group_counts() + chunk / kGroupChunks, count - s.chunk_counts()[chunk]);
+    s.chunk_counts()[chunk] = count;
   }
 };
 
@@ -115,34 +130,53 @@ struct ListChunk {
         s.out[place++] = word * kWordBits + lowest_bit(bits);
       }
     }
-    if (chunk == s.chunks() - 1) *s.listed() = static_cast<uint32_t>(place);
+    if (chunk < s.chunks() - 1) return;
+    *s.listed() = static_cast<uint32_t>(place);
+    for (place = place > s.wanted ? place : s.wanted; place < s.length; ++place) s.out[place] = -1;
   }
 };
 
-// Runs while `out` lists the batch's classes.
+// Draws a run of distinct numbers below the count of other classes, while `out` lists the batch's.
+// A number stands for that class, unless the batch has it: then for one of the others above the range.
 struct MarkDrawn {
-  static BOTH void run(const Sampler& s, int64_t i) {
-    const int64_t own = *s.listed();
-    if (i >= s.wanted - own) return;
-    const uint64_t key = mix(mix(mix(s.state[0]) + s.state[1]) + s.first_class);
-    const int64_t rank = permuted(i, s.classes - own, key);
-    // Below out[k] lie out[k] - k other classes, so a search finds how many of the batch's to skip.
-    int64_t skipped = 0;
-    for (int64_t span = own + 1; span > 1; span -= span / 2) {
-      const int64_t k = skipped + span / 2 - 1;
-      skipped += (s.out[k] - k <= rank) * (span / 2);
+  // How many of the batch's classes are at most `bound`, each less `slope` times its place.
+  static BOTH int64_t search(const Sampler& s, int64_t bound, int64_t slope) {
+    int64_t found = 0;
+    for (int64_t span = *s.listed() + int64_t{1}; span > 1; span -= span / 2) {
+      const int64_t place = found + span / 2 - 1;
+      if (s.out[place] - slope * place <= bound) found += span / 2;
     }
-    s.mark(rank + skipped);
+    return found;
+  }
+
+  static BOTH void run(const Sampler& s, int64_t number) {
+    const int64_t first = number * kRun, others = s.classes - *s.listed(), left = s.wanted - *s.listed() - first;
+    if (left <= 0) return;
+    const uint64_t key = mix(mix(mix(s.state[0]) + s.state[1]) + s.first_class);
+    const uint32_t side = ceil_div(ceil(sqrt(static_cast<double>(others))), kRun) * kRun;
+    uint16_t rows[kRun], columns[kRun];
+    for (int i = 0; i < kRun; ++i) rows[i] = first / side, columns[i] = first % side + i;
+    shuffle<kRun>(rows, columns, side, key);
+    for (int i = 0; i < kRun && i < left; ++i) {
+      while (rows[i] * side + columns[i] >= others) shuffle<1>(rows + i, columns + i, side, key);
+      const uint32_t drawn = rows[i] * side + columns[i];
+      if (s.mark(drawn)) continue;
+      // Below out[k] lie out[k] - k other classes, which turns a rank among those into a class.
+      const int64_t rank = others - search(s, drawn, 0);
+      s.mark(rank + search(s, rank, 1));
+    }
   }
 };
 
 // `Each::run<Step>(sampler, count)` runs a step for every index below `count`.
 template <typename Each>
 void sample(const Sampler& s, const Each& each) {
-  each.template run<Clear>(s, s.scratch_words() > s.length ? s.scratch_words() : s.length);
+  each.template run<Clear>(s, s.scratch_words());
   each.template run<MarkLabel>(s, s.batch);
+  each.template run<CountChunk>(s, s.chunks());
   each.template run<ListChunk>(s, s.chunks());
-  each.template run<MarkDrawn>(s, s.wanted);
+  each.template run<MarkDrawn>(s, ceil_div(s.wanted, kRun));
+  each.template run<CountChunk>(s, s.chunks());
   each.template run<ListChunk>(s, s.chunks());
 }
 

@@ -93,6 +93,7 @@ class PairPlan(NamedTuple):
     need_x: bool
     need_refs: bool
     mirrored: bool  # the anchors are their own refs
+    symmetric: bool  # and the matrix of slopes equals its transpose, so one half stands for both
 
     @property
     def keeps(self) -> bool:
@@ -100,8 +101,8 @@ class PairPlan(NamedTuple):
 
     @property
     def coefficient(self) -> float:
-        """A distance's gradient is this times the difference of the two vectors, over the distance if Euclidean."""
-        return 2.0 if self.measure == "squared" else 1.0
+        """What multiplies every slope. Only the squared distance's gradient is twice the difference."""
+        return (2.0 if self.measure == "squared" else 1.0) * (2.0 if self.symmetric else 1.0)
 
 
 LOWEST = -1e30  # a log-sum-exp's term for a pair that takes no part

@@ -12,6 +12,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 from support.backends import running_on
 
 import fastloss
+import fastloss.pages
 
 
 def pytest_addoption(parser):
@@ -36,6 +37,7 @@ def _clean_settings():
     torch.manual_seed(0)
     yield
     fastloss.set_workspace_limit(None)
+    fastloss.pages.release()
 
 
 @pytest.fixture(params=["torch", "triton"])

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from fastloss import checks
+from fastloss import checks, pages
 from fastloss.fallback.loss import reduce_terms
-from fastloss.fallback.primitives import add_rows, on_huge_pages
+from fastloss.fallback.primitives import add_rows
 from fastloss.plans import IGNORED, CenterPlan
 
 
@@ -23,4 +23,4 @@ def center_forward(plan: CenterPlan, results: list[Tensor], x: Tensor, centers: 
 
 
 def center_backward(plan: CenterPlan, results: list[Tensor], values: Tensor, target: Tensor, _: Tensor) -> None:
-    add_rows(on_huge_pages(results[0]).zero_(), target.clamp(min=0), values)
+    add_rows(pages.warm(results[0]).zero_(), target.clamp(min=0), values)

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from fastloss import checks, outputs
+from fastloss import checks, outputs, pages
 from fastloss.checks import Number
 from fastloss.fallback.head_tiles import Sweep, Tile, column_factors, logit_gradient, tiles, tiling
-from fastloss.fallback.primitives import add_rows, as_tensor, gradient_dtype, on_huge_pages, product
+from fastloss.fallback.primitives import add_rows, as_tensor, gradient_dtype, product
 from fastloss.formulas import xp
 from fastloss.formulas.geometry import LN_2, cosine_and_sine, divisor, row_gradients, target_gain
 from fastloss.outputs import class_count, with_centers
@@ -22,17 +22,17 @@ def allocate_head_forward(
     return [
         rows,
         predicted,
-        on_huge_pages(matrix),
+        pages.warm(matrix),
         x.new_empty((3, batch), dtype=torch.int64),  # target, its sub-center, its place in `classes`
         x.new_empty((5, batch), dtype=exact),  # scale, the target's two gains, top logit, sum
         x.new_empty((class_count(weight, classes) * centers, 1), dtype=exact),  # column factors
-        on_huge_pages(x.new_empty((kept * centers, batch), dtype=gradient_dtype(plan.product, x))),
+        pages.warm(x.new_empty((kept * centers, batch), dtype=gradient_dtype(plan.product, x))),
         x.new_empty(((kept + size - 1) // size, batch), dtype=exact),  # the kept tiles' offsets
     ]
 
 
 def allocate_head_backward(plan: HeadPlan, *tensors: Tensor) -> list[Tensor]:
-    return [on_huge_pages(gradient) for gradient in outputs.allocate_head_backward(plan, *tensors)]
+    return [pages.warm(gradient) for gradient in outputs.allocate_head_backward(plan, *tensors)]
 
 
 def _targets(plan: HeadPlan, labels: Tensor | None, x: Tensor, rows: int) -> Tensor:

@@ -9,14 +9,14 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from fastloss import checks, outputs
+from fastloss import checks, outputs, pages
 from fastloss.checks import Number
 from fastloss.fallback import triplets
 from fastloss.fallback.loss import reduce_terms
 from fastloss.fallback.pair_masks import Pairs, pairs_by_block
 from fastloss.fallback.pair_measure import Vectors, allocate_vectors, center, measure, normalize, pivot_of
 from fastloss.fallback.pooled import pool
-from fastloss.fallback.primitives import add_rows, as_tensor, on_host, on_huge_pages, product, tile_elements
+from fastloss.fallback.primitives import add_rows, as_tensor, on_host, product, tile_elements
 from fastloss.formulas import xp
 from fastloss.plans import PairPlan, accumulator
 
@@ -45,7 +45,7 @@ def allocate_pair_forward(plan: PairPlan, x: Tensor, refs: Tensor | None, *_: ob
     )
     return [
         *outputs.pair_results(plan, x),
-        on_huge_pages(x.new_empty((_blocking(plan, x, count)[1], 2 if sparse else count), dtype=exact)),
+        pages.warm(x.new_empty((_blocking(plan, x, count)[1], 2 if sparse else count), dtype=exact)),
         x.new_empty((x.shape[0] * sparse, 2), dtype=torch.int64),  # batch-hard's picks
         x.new_empty(count, dtype=torch.int64),  # the refs' labels
         x.new_empty(x.shape[1], dtype=exact),  # the pivot
@@ -54,7 +54,7 @@ def allocate_pair_forward(plan: PairPlan, x: Tensor, refs: Tensor | None, *_: ob
 
 
 def allocate_pair_backward(plan: PairPlan, *tensors: Tensor) -> list[Tensor]:
-    return [on_huge_pages(gradient) for gradient in outputs.allocate_pair_backward(plan, *tensors)]
+    return [pages.warm(gradient) for gradient in outputs.allocate_pair_backward(plan, *tensors)]
 
 
 def _ignored(plan: PairPlan, labels: Tensor | None, others: Tensor | None) -> Tensor | None:
@@ -192,19 +192,20 @@ def pair_backward(
     if anchors.ignored is not None:
         weights.masked_fill_(anchors.ignored[:, None], 0.0)
 
-    if plan.mirrored and kept.shape == (len(x), len(x)) and plan.mining != "batch_hard":
-        if (x.shape[1] >= _MIRROR_MIN_FEATURES and kept.nbytes * 4 <= plan.workspace) or len(x) <= anchors.size:
-            scaled = kept * weights
-            _finish(plan, _pulled(plan, scaled + scaled.T, others, others), others, anchors.ignored, dx)
-            return
-
     if plan.mining == "batch_hard":
         _sparse_backward(anchors, weights, dx, d_refs)
         return
 
+    both_sides = plan.mirrored and not plan.symmetric
+    worth_it = len(x) <= anchors.size or (x.shape[1] >= _MIRROR_MIN_FEATURES and 4 * kept.nbytes <= plan.workspace)
+    if both_sides and len(kept) == len(x) and worth_it:
+        scaled = kept * weights
+        _finish(plan, _pulled(plan, scaled + scaled.T, others, others), others, anchors.ignored, dx)
+        return
+
     # The refs' gradient gathers as [D, M], which is how its product comes.
     pushed, pushed_sums = None, 0.0
-    pulled = torch.empty_like(others.units) if plan.mirrored else None
+    pulled = torch.empty_like(others.units) if both_sides else None
     for rows in anchors.spans(_LONG_ROWS if plan.mirrored else 0):
         vectors, weight = anchors.vectors(rows), weights[rows]
         if rows.start < len(kept):
@@ -219,7 +220,7 @@ def pair_backward(
         elif plan.need_x:
             own = _pulled(plan, slopes, vectors, others).mul_(weight)
             _finish(plan, own, vectors, None if anchors.ignored is None else anchors.ignored[rows], dx[rows])
-        if plan.mirrored or plan.need_refs:
+        if both_sides or plan.need_refs:
             if len(others.units) < x.shape[1]:  # transpose whichever is smaller
                 share = product((slopes * weight).T, vectors.operand).T
             else:

@@ -1,6 +1,7 @@
-"""Products, allocation and scatter, each in the way that is fastest and repeatable on its device."""
+"""Products, sorts and scatter, each in the way that is fastest and repeatable on its device."""
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -12,8 +13,6 @@ from fastloss.plans import accumulator
 _ONEDNN = torch.backends.mkldnn.is_available()
 _ONEDNN_MIN_WORK = 2**21  # multiply-adds; below this its set-up costs more than it saves
 _NATIVE_BF16 = torch.cpu._is_avx512_bf16_supported()
-_HUGE_PAGE_MIN_BYTES = 2**22
-_LINE = 64
 _HOST = "cpu"
 _HIGH_WORD = int(sys.byteorder == "little")
 _WORTH_A_TRANSPOSITION = 192  # columns of the product; with fewer, oneDNN does not earn back its copy
@@ -49,21 +48,6 @@ def gradient_dtype(requested: torch.dtype, like: Tensor) -> torch.dtype:
     return accumulator(requested)
 
 
-def on_huge_pages(empty: Tensor) -> Tensor:
-    """An empty tensor like this one that is cheap to touch for the first time.
-
-    NumPy asks Linux for huge pages and PyTorch does not, which makes a first write six times slower.
-    """
-    if type(empty) is not Tensor or not empty.is_cpu or empty.nbytes < _HUGE_PAGE_MIN_BYTES:
-        return empty
-    size, layout = empty.nbytes, (empty.shape, empty.stride())
-    empty.set_()  # gives its own memory back first
-    memory = np.empty(size + _LINE, np.uint8)
-    start = -memory.ctypes.data % _LINE
-    storage = torch.from_numpy(memory[start : start + size]).untyped_storage()
-    return empty.set_(storage, 0, *layout)
-
-
 def add_rows(out: Tensor, rows: Tensor, values: Tensor) -> None:
     """out[rows] += values, with the same bits every time, and one rounding for a repeated row."""
     if out.dtype != values.dtype:
@@ -90,7 +74,12 @@ def sorted_rows(values: Tensor) -> tuple[Tensor, Tensor]:
         return values.sort(dim=1, stable=True)
     # Such floats order as their bits do, and NumPy sorts plain integers several times as fast.
     keys = values.view(torch.int32).long()
-    torch.add(torch.arange(values.shape[1]), keys, alpha=2**32, out=keys).numpy().sort()
+    torch.add(torch.arange(values.shape[1]), keys, alpha=2**32, out=keys)
+    own, *others = np.array_split(keys.numpy(), min(torch.get_num_threads(), 1 + keys.numel() // 2**16))
+    with ThreadPoolExecutor(max(len(others), 1)) as threads:
+        sorting = threads.map(np.ndarray.sort, others)
+        own.sort()
+        list(sorting)
     return keys.view(torch.float32)[:, _HIGH_WORD::2].contiguous(), keys.bitwise_and_(2**32 - 1)
 
 

@@ -42,7 +42,8 @@ def pair_gradients_kernel(
     if sums is not None:
         total = summed_partials(sums, splits, count, rows, tl.zeros([1, 1], tl.int32), live, 1)
         own = tl.where(total == 0.0, 0.0, total * tl.load(operand + rows * D + features, inside, 0.0))
-        gradient = coefficient * (own - gradient)
+        gradient = own - gradient
+    gradient *= coefficient
     if NORMALIZE:
         values = tl.load(at(x, rows, features), inside, 0.0).to(tl.float32)
         inverse = 1.0 / divisor(xp.row_norm(values))

@@ -156,11 +156,11 @@ def pair_backward(
             pooled_slopes(plan, anchors, numbers, state, backward)
         else:
             triplets(plan, anchors, numbers, order, backward=backward)
-        both = plan.mirrored and size == len(x)  # then (G + G.T) @ x is one product
+        both = plan.mirrored and not plan.symmetric and size == len(x)  # then (G + G.T) @ x is one product
         if plan.need_x:
             pulled = summed(LogitGradient(buffer, transposed=both), size, prepared)
             pair_gradients(plan, x[rows], anchors.vectors, *pulled, terms[0, rows], dx[rows])
-        if plan.need_refs or (plan.mirrored and not both):
+        if plan.need_refs or (plan.mirrored and not (both or plan.symmetric)):
             slopes = LogitGradient(buffer, direct=False, transposed=True)
             pushed = summed(slopes, len(prepared.labels), anchors.vectors, pushed)
     if pushed is not None:

@@ -38,6 +38,7 @@ class Pooled(NamedTuple):
     soft_positives: bool = True  # pooled by log-sum-exp; otherwise summed
     soft_negatives: bool = True
     split: bool = False  # `combine` gives its two parts different divisors
+    symmetric: bool = False  # a pair's slope depends on nothing but that pair
     epsilon: Number | None = None  # multi-similarity's mining, for similarities with two soft pools
 
 
@@ -150,5 +151,6 @@ def run(
         need_x=needs_grad(x),
         need_refs=needs_grad(refs),
         mirrored=refs is None,
+        symmetric=refs is None and isinstance(loss, Pooled) and loss.symmetric and reduction != "none",
     )
     return pair_loss(x, refs, labels, ref_labels, self_index, *numbers, plan)

@@ -52,6 +52,7 @@ def contrastive(
         normalize=checks.flag("normalize", normalize),
         soft_positives=False,
         soft_negatives=False,
+        symmetric=True,
     )
     return _pooled(x, labels, loss, reduction, ignore_index, Refs(refs, ref_labels, self_index, process_group))
 
