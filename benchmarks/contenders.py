@@ -70,7 +70,10 @@ def _pml_calls(cell: Cell, x: Tensor, labels: Tensor, refs: tuple[Tensor, ...]) 
     import pytorch_metric_learning.losses
     import pytorch_metric_learning.miners
 
+    from fastloss.dropin import pml
+
     sources = {} if "pml" in cell.without else {"pml": pytorch_metric_learning}
+    sources |= {"drop-in": pml} if cell.every_interface else {}
 
     def call(loss: Callable, miner: Callable | None) -> Tensor:
         return loss(x, labels, None if miner is None else miner(x, labels, *refs), *refs)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import contenders
+from benchmarks import contenders, steps
 from benchmarks.cells import SUITES, Cell
 from fastloss import measure
 
@@ -34,9 +34,9 @@ def setting(device: torch.device) -> dict:
     }
 
 
-def timed(steps: dict[str, measure.Step], device: torch.device, rounds: int) -> dict:
-    times = measure.milliseconds(steps, device, rounds)
-    peaks = {name: measure.peak_bytes(step, device) for name, step in steps.items()}
+def timed(ways: dict[str, measure.Step], device: torch.device, rounds: int) -> dict:
+    times = measure.milliseconds(ways, device, rounds)
+    peaks = {name: measure.peak_bytes(step, device) for name, step in ways.items()}
     return {
         "ms": {name: float(f"{value:.4g}") for name, value in times.items()},
         "peak_mib": {name: None if peak is None else round(peak / 2**20, 1) for name, peak in peaks.items()},
@@ -44,8 +44,8 @@ def timed(steps: dict[str, measure.Step], device: torch.device, rounds: int) -> 
 
 
 def measured(cell: Cell, device: torch.device, rounds: int = 3) -> dict:
-    steps = {name: contenders.step(cell, call) for name, call in contenders.calls(cell, device).items()}
-    return {"loss": cell.loss, "shape": cell.shape, "cell": cell._asdict(), **timed(steps, device, rounds)}
+    ways = {name: contenders.step(cell, call) for name, call in contenders.calls(cell, device).items()}
+    return {"loss": cell.loss, "shape": cell.shape, "cell": cell._asdict(), **timed(ways, device, rounds)}
 
 
 def fastest_peer(row: dict) -> tuple[str, float]:
@@ -54,31 +54,36 @@ def fastest_peer(row: dict) -> tuple[str, float]:
     return name, row["ms"][name] / row["ms"]["function"]
 
 
+def listed(row: dict) -> str:
+    return "ms: " + "  ".join(f"{name} {value:g}" for name, value in row["ms"].items())
+
+
 def summary(row: dict) -> str:
-    times = "  ".join(f"{name} {value:g}" for name, value in row["ms"].items())
-    return f"{fastest_peer(row)[1]:5.2f}x  {row['loss']}, {row['shape']}: {times}"
+    ratio = f"{fastest_peer(row)[1]:5.2f}x" if "cell" in row else " " * 6
+    return f"{ratio}  {row['loss']}, {row['shape']}, {listed(row)}"
 
 
 def main() -> None:
+    names = [*SUITES, "steps"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)}; all by default")
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{', '.join(names)}; all by default")
     parser.add_argument("--match", default="", help="only cells whose name has this pattern; nothing is saved")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    if unknown := set(options.suites) - SUITES.keys():
+    if unknown := set(options.suites) - set(names):
         parser.error(f"no suite {min(unknown)!r}")
     device, every_row = torch.device("cuda" if torch.cuda.is_available() else "cpu"), []
     path = RESULTS / f"{device.type}.json"
-    for suite in options.suites or SUITES:
+    for suite in options.suites or names:
+        cells = [cell for cell in SUITES.get(suite, ()) if re.search(options.match, f"{cell.loss}, {cell.shape}")]
         rows = []
-        for cell in SUITES[suite]:
-            if re.search(options.match, f"{cell.loss}, {cell.shape}"):
-                rows.append(measured(cell, device, options.rounds))
-                print(summary(rows[-1]), flush=True)
-        every_row += rows
+        for row in steps.rows(device) if suite == "steps" else (measured(c, device, options.rounds) for c in cells):
+            print(summary(row), flush=True)
+            rows.append(row)
+        every_row += [row for row in rows if "cell" in row]
         if not options.match:
             save(path, suite, setting(device) | {"rows": rows})
-    print("\nThe lowest ratios to the fastest peer, with times in ms:")
+    print("\nThe lowest ratios to the fastest peer:")
     print("\n".join(map(summary, sorted(every_row, key=lambda row: fastest_peer(row)[1])[:5])))
 
 

@@ -84,6 +84,7 @@ class PairPlan(NamedTuple):
     soft_negatives: bool
     split: bool  # the two parts of the loss have different divisors
     filtered: bool  # multi-similarity's mining
+    least_positive: float  # which takes the least similar positive to be at most this
     soft: bool  # the triplets' soft margin
     open_window: bool  # gap < upper
     stats: bool

@@ -1,4 +1,5 @@
 import os
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -9,10 +10,10 @@ if not torch.cuda.is_available():
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
-from support.backends import running_on
-
 import fastloss
 import fastloss.pages
+from support.backends import running_on
+from support.ranks import Ranks
 
 
 def pytest_addoption(parser):
@@ -45,3 +46,13 @@ def backend(request):
     """Runs the test on each back end. Kernels run on the GPU if there is one, else audited in the interpreter."""
     with running_on(request.param) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def pools(tmp_path_factory):
+    """Groups of two and of three processes."""
+    found = {count: Ranks(count, tmp_path_factory.mktemp("ranks")) for count in (2, 3)}
+    with patch.dict(os.environ, {"TRITON_INTERPRET": "1"}):  # the ranks are on the CPU, even beside a GPU
+        yield found
+    for pool in found.values():
+        pool.stop()

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+
 from support.backends import needs_triton
 
 pytestmark = needs_triton

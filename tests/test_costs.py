@@ -4,12 +4,12 @@ from unittest.mock import patch
 
 import pytest
 import torch
+
+import fastloss
 from support.backends import HAS_GPU, running_on
 from support.compare import differentiate
 from support.memory import PeakMemory
 from support.pair_variants import PAIRS, pair_inputs
-
-import fastloss
 
 interpreter_only = pytest.mark.skipif(HAS_GPU, reason="the interpreter does the counting")
 

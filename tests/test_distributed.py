@@ -2,7 +2,6 @@
 
 import copy
 import math
-import os
 import re
 from unittest.mock import patch
 
@@ -10,7 +9,6 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from support.ranks import Ranks
 from torch.nn.parallel import DistributedDataParallel
 
 import fastloss
@@ -20,15 +18,6 @@ from fastloss.optim import SparseSGD
 
 CLASSES = 23
 each_backend = pytest.mark.parametrize("backend_name", ["torch", "triton"])
-
-
-@pytest.fixture(scope="module")
-def pools(tmp_path_factory):
-    found = {count: Ranks(count, tmp_path_factory.mktemp("ranks")) for count in (2, 3)}
-    with patch.dict(os.environ, {"TRITON_INTERPRET": "1"}):  # the ranks are on the CPU, even beside a GPU
-        yield found
-    for pool in found.values():
-        pool.stop()
 
 
 def own_rows(sizes):

@@ -4,11 +4,11 @@ import math
 
 import pytest
 import torch
+
+import fastloss
 from support import reference
 from support.compare import assert_matches, differentiate, relative_error
 from support.small_batch import LABELS, WEIGHTS, X
-
-import fastloss
 
 
 def direction(degrees):

@@ -6,11 +6,11 @@ import re
 import numpy as np
 import pytest
 import torch
+
+import fastloss
 from support.backends import HAS_GPU, running_on
 from support.compare import differentiate
 from support.small_batch import LABELS, WEIGHTS, X
-
-import fastloss
 
 LOSSES = ["softmax", "lsoftmax", "sphereface", "cosface", "arcface", "margin_softmax", "center"]
 each_loss = pytest.mark.parametrize("name", LOSSES)

@@ -4,12 +4,12 @@ import math
 
 import pytest
 import torch
+
+import fastloss
 from support import reference
 from support.backends import running_on
 from support.compare import DTYPES, assert_matches, differentiate, errors, place, relative_error, under
 from support.variants import HEADS, Variant, head_inputs
-
-import fastloss
 
 LOSSES = ["softmax", "lsoftmax", "sphereface", "cosface", "arcface"]
 CASES = [(name, dtype) for name, variant in HEADS.items() for dtype in (DTYPES if variant.products else DTYPES[:2])]

@@ -5,13 +5,13 @@ import sys
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
+
+import fastloss
 from support.backends import needs_triton, running_on
 from support.compare import differentiate, place
 from support.pair_variants import PAIRS, pair_inputs
 from support.variants import HEADS, head_inputs
-from torch.utils.checkpoint import checkpoint
-
-import fastloss
 
 NAMES = ["arcface", "softmax-bias", "center", "similarity", "circle", "triplet", "proxy-anchor"]
 
@@ -126,6 +126,21 @@ def test_compile(backend, name):
     for batch in (9, 5):
         _, arguments = variant(name, backend, batch)
         torch.testing.assert_close(differentiate(compiled, arguments), differentiate(function, arguments))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, labels: fastloss.similarity(x).sum(),
+        lambda x, labels: fastloss.circle(x, labels, refs=x, ref_labels=labels),
+        lambda x, labels: fastloss.center(x, x, labels),
+        lambda x, labels: fastloss.paired.npair(x, x),
+    ],
+)
+def test_compile_with_one_tensor_in_two_places(function):
+    arguments = {"x": torch.randn(6, 3, requires_grad=True), "labels": torch.arange(6) % 3}
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(differentiate(compiled, arguments), differentiate(function, arguments))
 
 
 def test_import_and_run_without_triton():

@@ -5,13 +5,13 @@ import math
 import pytest
 import torch
 from pytorch_metric_learning import distances, losses, miners, reducers
+
+import fastloss
 from support import pair_reference
 from support.backends import HAS_GPU, running_on
 from support.compare import assert_matches, differentiate
 from support.pair_variants import MINING, clustered
 from support.small_batch import LABELS, WEIGHTS, X
-
-import fastloss
 
 LOSSES = [(name, {}) for name in ("contrastive", "npair", "multi_similarity", "circle")]
 LOSSES += [("triplet", {"mining": mining}) for mining in MINING]

@@ -4,13 +4,13 @@ import math
 
 import pytest
 import torch
-from support import pair_reference
-from support.compare import assert_matches
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 import fastloss
 from fastloss import nn, paired
+from support import pair_reference
+from support.compare import assert_matches
 
 MODULES = {
     nn.Contrastive: fastloss.contrastive,

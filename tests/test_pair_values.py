@@ -4,13 +4,13 @@ from unittest.mock import patch
 
 import pytest
 import torch
+
+import fastloss
 from support import compare, pair_reference
 from support.backends import running_on
 from support.compare import DTYPES, differentiate, place
 from support.pair_variants import MINING, PAIRS, clustered, pair_inputs
 from support.variants import Variant
-
-import fastloss
 
 CASES = [(name, dtype) for name, variant in PAIRS.items() for dtype in (DTYPES if variant.products else DTYPES[:1])]
 EACH_KIND = ["contrastive", "npair", "multi-similarity", "circle", *MINING]

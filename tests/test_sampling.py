@@ -8,11 +8,11 @@ from unittest.mock import patch
 import pytest
 import torch
 from scipy.stats import chisquare
-from support.backends import KERNEL_DEVICE
 from torch.utils.checkpoint import checkpoint
 
 import fastloss
 from fastloss import nn, sampling
+from support.backends import KERNEL_DEVICE
 
 
 @pytest.fixture(params=["extension", "pytorch"])

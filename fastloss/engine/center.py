@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastloss.engine.operators import operator, saved_tensors, sparse_rows
+from fastloss.engine.operators import entry, operator, saved_tensors, sparse_rows
 from fastloss.plans import CenterPlan
 
 _center_forward = operator("center_forward", CenterPlan)
@@ -37,7 +37,7 @@ class _Center(torch.autograd.Function):
         return dx if ctx.needs_input_grad[0] else None, d_centers, None, None, None
 
 
-center_loss = _Center.apply
+center_loss = entry(_Center)
 
 
 def moved_centers(x: Tensor, centers: Tensor, labels: Tensor, plan: CenterPlan, rate: float) -> tuple[Tensor, Tensor]:

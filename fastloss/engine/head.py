@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fastloss.checks import Number
-from fastloss.engine.operators import operator, saved_tensors, sparse_rows
+from fastloss.engine.operators import entry, operator, saved_tensors, sparse_rows
 from fastloss.plans import D_M2, D_M3, FIELDS, HeadPlan, LossPlan
 
 _head_forward = operator("head_forward", HeadPlan)
@@ -79,5 +79,5 @@ class _HeadLoss(torch.autograd.Function):
         return gradient[:FIELDS], None, d_m2, d_m3, None, None
 
 
-head_rows = _HeadRows.apply
-head_loss = _HeadLoss.apply
+head_rows = entry(_HeadRows)
+head_loss = entry(_HeadLoss)

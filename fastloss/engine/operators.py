@@ -68,6 +68,22 @@ def operator(name: str, plan_type: Any) -> Routine:
     return call
 
 
+def entry(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply`. The compiler refuses one tensor in two places, so there a repeat becomes a view."""
+    apply = function.apply
+
+    def call(*arguments: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            return apply(*arguments)
+        distinct: list[Any] = []
+        for value in arguments:
+            repeats = isinstance(value, Tensor) and any(value is seen for seen in distinct if isinstance(seen, Tensor))
+            distinct.append(value.view_as(value) if repeats else value)
+        return function.apply(*distinct)
+
+    return call
+
+
 def saved_tensors(ctx: Any) -> tuple[Tensor, ...]:
     """What the forward pass saved, for a backward pass that cannot itself be differentiated."""
     if torch.compiler.is_compiling():

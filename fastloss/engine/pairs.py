@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastloss.checks import Number
-from fastloss.engine.operators import operator, saved_tensors
+from fastloss.engine.operators import entry, operator, saved_tensors
 from fastloss.plans import PairPlan
 
 _pair_forward = operator("pair_forward", PairPlan)
@@ -51,4 +51,4 @@ class _Pairs(torch.autograd.Function):
         return dx if plan.need_x else None, d_refs if plan.need_refs else None, *(None,) * 8
 
 
-pair_loss = _Pairs.apply
+pair_loss = entry(_Pairs)

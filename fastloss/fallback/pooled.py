@@ -35,7 +35,7 @@ def pool(
 
     terms, slope = FORMULAS[plan.negative](values, *options)
     if plan.filtered:
-        floor = own.masked_fill(absent, math.inf).amin(1, keepdim=True) - epsilon
+        floor = own.masked_fill(absent, math.inf).amin(1, keepdim=True).clamp_(max=plan.least_positive) - epsilon
         absent = absent | (own >= pairs.exclude(values, -math.inf).amax(1, keepdim=True) + epsilon)
         terms.add_(torch.le(values, floor, out=values), alpha=LOWEST)
     if plan.soft_negatives:

@@ -63,6 +63,7 @@ def pool_kernel(
     mirrored: tl.tensor,
     ignore_index: tl.tensor,
     active: tl.tensor,
+    least_positive: tl.tensor,
     POSITIVE: tl.constexpr,
     NEGATIVE: tl.constexpr,
     COMBINE: tl.constexpr,
@@ -80,7 +81,7 @@ def pool_kernel(
 
     floor, ceiling = lowest, -lowest
     if FILTERED:
-        least, most = zeros - LOWEST, zeros + LOWEST
+        least, most = zeros + least_positive, zeros + LOWEST
         for start in range(0, count, COLUMNS):
             values, positive, negative = compared(table, who, rows, start + lanes, count, ignore_index)
             least = tl.where(positive, tl.minimum(least, values), least)
@@ -177,7 +178,15 @@ def pooled_slopes_kernel(
 
 def pool(plan: PairPlan, anchors: Anchors, numbers: Tensor, terms: Tensor, state: Tensor) -> None:
     pool_kernel[(ceil_div(len(anchors.values), _SHAPE["ROWS"]),)](
-        *(anchors.table, numbers, terms, strided(state), *anchors.sizes(plan, terms.shape[1]), int(plan.active)),
+        *(
+            anchors.table,
+            numbers,
+            terms,
+            strided(state),
+            *anchors.sizes(plan, terms.shape[1]),
+            int(plan.active),
+            plan.least_positive,
+        ),
         *map(named, (plan.positive, plan.negative, plan.combine)),
         *(plan.soft_positives, plan.soft_negatives, plan.filtered),
         **_SHAPE,

@@ -40,6 +40,7 @@ class Pooled(NamedTuple):
     split: bool = False  # `combine` gives its two parts different divisors
     symmetric: bool = False  # a pair's slope depends on nothing but that pair
     epsilon: Number | None = None  # multi-similarity's mining, for similarities with two soft pools
+    least_positive: float = float("inf")  # which takes the least similar positive to be at most this
 
 
 class Triplets(NamedTuple):
@@ -133,11 +134,11 @@ def run(
     if isinstance(loss, Pooled):
         numbers = (*loss.numbers, *(0.0,) * (3 - len(loss.numbers)), 0.0 if loss.epsilon is None else loss.epsilon)
         formulas = (loss.positive.__name__, loss.negative.__name__, loss.combine.__name__)
-        pools = (loss.soft_positives, loss.soft_negatives, loss.split, loss.epsilon is not None)
+        pools = (loss.soft_positives, loss.soft_negatives, loss.split, loss.epsilon is not None, loss.least_positive)
         mining = ("pooled", *formulas, *pools, False, False, False)
     else:
         numbers = (loss.margin, loss.lower, loss.margin if loss.upper is None else loss.upper, 0.0)
-        mining = (loss.mining, "", "", "", False, False, False, False, loss.soft, loss.upper is None, loss.stats)
+        mining = (loss.mining, "", "", "", False, False, False, False, 0.0, loss.soft, loss.upper is None, loss.stats)
     plan = PairPlan(
         settings.backend_for(x, product),
         product,

@@ -1,0 +1,146 @@
+"""Train a small network with any fastloss loss, and draw its loss curve and its held-out cosines."""
+
+import argparse
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from PIL import Image
+from sklearn.datasets import load_digits
+from torch import Tensor, nn
+from tqdm import tqdm
+
+import fastloss
+
+FEATURES = 64
+IDENTITIES, IMAGES_EACH = 32, 4  # in a batch
+
+
+class SoftmaxAndCenter(nn.Module):
+    def __init__(self, classes: int, features: int) -> None:
+        super().__init__()
+        self.softmax, self.center = fastloss.nn.Softmax(classes, features), fastloss.nn.Center(classes, features)
+
+    def forward(self, x: Tensor, labels: Tensor) -> Tensor:
+        return self.softmax(x, labels) + 0.01 * self.center(x, labels)
+
+
+WITH_WEIGHTS = {
+    "softmax": fastloss.nn.Softmax,
+    "lsoftmax": fastloss.nn.LSoftmax,
+    "sphereface": fastloss.nn.SphereFace,
+    "center": SoftmaxAndCenter,
+    "cosface": fastloss.nn.CosFace,
+    "arcface": fastloss.nn.ArcFace,
+    "proxy_nca": fastloss.nn.ProxyNCA,
+    "proxy_anchor": fastloss.nn.ProxyAnchor,
+}
+ON_PAIRS = {
+    "contrastive": fastloss.nn.Contrastive,
+    "triplet": fastloss.nn.Triplet,
+    "npair": fastloss.nn.NPair,
+    "multi_similarity": fastloss.nn.MultiSimilarity,
+    "circle": fastloss.nn.Circle,
+}
+LOSSES = [*WITH_WEIGHTS, *ON_PAIRS]
+
+
+def make_loss(name: str, classes: int) -> nn.Module:
+    return WITH_WEIGHTS[name](classes, FEATURES) if name in WITH_WEIGHTS else ON_PAIRS[name]()
+
+
+def make_network() -> nn.Module:
+    layers: list[nn.Module] = []
+    for inputs, outputs in ((1, 32), (32, 32), (32, 64)):
+        layers += [nn.Conv2d(inputs, outputs, 3, padding=1), nn.MaxPool2d(2), nn.BatchNorm2d(outputs), nn.ReLU()]
+    layers += [nn.Flatten(), nn.LazyLinear(FEATURES), nn.BatchNorm1d(FEATURES)]
+    return nn.Sequential(*layers).to(memory_format=torch.channels_last)
+
+
+def as_tensor(image: Image.Image) -> Tensor:
+    """[1, 28, 28], with dark as 1."""
+    return 1 - torch.from_numpy(np.array(image.convert("L").resize((28, 28), Image.Resampling.LANCZOS)))[None] / 255
+
+
+def read_images(folder: Path | None) -> tuple[Tensor, Tensor]:
+    if folder is None:
+        digits = load_digits()
+        return torch.tensor(digits.images / 16, dtype=torch.float32)[:, None], torch.tensor(digits.target)
+    paths = sorted(path for path in folder.rglob("*") if path.suffix.lower() in Image.registered_extensions())
+    identities = {parent: label for label, parent in enumerate(sorted({path.parent for path in paths}))}
+    if len(identities) < 2 or len(paths) <= len(identities):
+        raise SystemExit(f"{folder} must hold two or more folders of images, one for each identity")
+    return torch.stack([as_tensor(Image.open(path)) for path in paths]), torch.tensor(
+        [identities[p.parent] for p in paths]
+    )
+
+
+def batches(labels: Tensor) -> Iterator[Tensor]:
+    """Several images of each of several identities, as the pair losses need."""
+    groups = [(labels == label).nonzero()[:, 0] for label in labels.unique()]
+    each = IDENTITIES * IMAGES_EACH // min(len(groups), IDENTITIES)
+    while True:
+        chosen = (groups[place] for place in torch.randperm(len(groups))[:IDENTITIES])
+        yield torch.cat([group[torch.randperm(len(group))[:each]] for group in chosen])
+
+
+def fit(network: nn.Module, loss: nn.Module, images: Tensor, labels: Tensor, steps: int) -> Iterator[float]:
+    """Yields each step's loss."""
+    network(images[:2])  # sizes the lazy layer
+    optimizer = torch.optim.Adam([*network.parameters(), *loss.parameters()], 3e-3)
+    for _, rows in zip(range(steps), batches(labels.cpu()), strict=False):
+        value = loss(network(images[rows]), labels[rows])
+        optimizer.zero_grad()
+        value.backward()
+        optimizer.step()
+        yield value.item()
+    network.eval()
+
+
+def draw(curve: list[float], cosines: Tensor, same: Tensor, title: str, path: Path) -> None:
+    figure = Figure((9, 3.5), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    left.plot(curve)
+    left.set(xlabel="step", ylabel="loss", title=title)
+    for mask, name in ((~same, "different identities"), (same, "same identity")):
+        right.hist(cosines[mask].numpy(), 60, (-1, 1), density=True, alpha=0.6, label=name)
+    right.set(xlabel="cosine, held-out image to training image", yticks=[])
+    right.legend()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=120)
+
+
+def main(arguments: list[str] | None = None) -> float:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--loss", choices=LOSSES, default="arcface")
+    parser.add_argument("--images", type=Path, metavar="DIR", help="one folder an identity; by default, digits")
+    parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--picture", type=Path, default=Path("out/train.png"))
+    options = parser.parse_args(arguments)
+
+    torch.manual_seed(0)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    images, labels = (tensor.to(device) for tensor in read_images(options.images))
+    held_out = torch.zeros_like(labels, dtype=torch.bool)
+    for label in labels.unique():
+        held_out[(labels == label).nonzero()[1::5]] = True
+    network, loss = make_network().to(device), make_loss(options.loss, len(labels.unique())).to(device)
+    training = fit(network, loss, images[~held_out], labels[~held_out], options.steps)
+    curve = list(tqdm(training, options.loss, options.steps))
+
+    with torch.no_grad():
+        embeddings = torch.cat([network(part) for part in images.split(512)])
+        queries = held_out.nonzero()[:, 0]
+        queries = queries[:: 1 + len(queries) // 1000]  # bounds the matrix for a large folder
+        cosines = fastloss.similarity(embeddings[queries], embeddings[~held_out]).cpu()
+    same = (labels[queries, None] == labels[~held_out]).cpu()
+    accuracy = same.gather(1, cosines.argmax(1, keepdim=True)).float().mean().item()
+    draw(curve, cosines, same, options.loss, options.picture)
+    print(f"held-out accuracy, by the nearest training image: {accuracy:.1%}\npicture: {options.picture}")
+    return accuracy
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,86 @@
+"""`PartialFC_V2`, with that class's arguments, attributes and `state_dict`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+import fastloss
+from fastloss import checks, sampling
+from fastloss.distributed.head import sharded_loss
+from fastloss.dropin import NO_LABEL
+from fastloss.dropin.insightface.margins import Margin
+from fastloss.losses.head import Head, HeadResult, Subset, finish
+from fastloss.nn.sharded import ShardedLoss
+from fastloss.plans import COS, FIELDS, GAIN, HAS_TARGET, LOWEST, OTHERS
+
+
+class PartialFC_V2(ShardedLoss):
+    """A margin that is not one of this package's gets the whole matrix of cosines, as it expects."""
+
+    _version = 2
+
+    def __init__(
+        self,
+        margin_loss: Callable[[Tensor, Tensor], Tensor],
+        embedding_size: int,
+        num_classes: int,
+        sample_rate: float = 1.0,
+        fp16: bool = False,
+    ) -> None:
+        if not callable(margin_loss):
+            raise TypeError(f"margin_loss must be callable, got {type(margin_loss).__name__}")
+        self.rank, self.world_size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        super().__init__(num_classes, embedding_size, dist.group.WORLD if self.world_size > 1 else None)
+        self.class_start, self.num_local, _ = self.shard
+        self.sample_rate, self.fp16 = checks.constant("sample_rate", sample_rate, checks.POSITIVE), fp16
+        self.num_sample = int(sample_rate * self.num_local)
+        self.weight = nn.Parameter(torch.normal(0, 0.01, (self.num_local, embedding_size)))
+        self.margin_softmax = margin_loss
+
+    _save_to_state_dict = nn.Module._save_to_state_dict  # the weight alone, so that insightface can load it
+
+    def extra_repr(self) -> str:
+        return f"{self.shard}, embedding_size={self.embedding_size}, sample_rate={self.sample_rate}"
+
+    def forward(self, local_embeddings: Tensor, local_labels: Tensor) -> HeadResult:
+        x, labels = local_embeddings, local_labels.reshape(-1).long()
+        # There the head ignores the caller's autocast, and `fp16` acts on CUDA alone.
+        half = self.fp16 and x.is_cuda
+        with torch.autocast(x.device.type, torch.float16, enabled=half):
+            x = x if half else x.to(torch.promote_types(x.dtype, self.weight.dtype))
+            if self.process_group is None:
+                return self._loss(x, checks.labels("labels", labels, x), {}, Subset())
+            self._share_overflows(self.process_group)
+            return sharded_loss(self._loss, x, self.weight, labels, {}, self.shard, self.process_group)
+
+    def _loss(self, x: Tensor, labels: Tensor, _: dict[str, Any], subset: Subset) -> HeadResult:
+        if self.sample_rate < 1:
+            state = torch.randint(2**62, (2,), device=x.device)
+            ids = sampling.sample_classes(labels, state, NO_LABEL, *self.shard[:2], max(self.num_sample, 1))
+            subset = subset._replace(ids=ids)
+        margin = self.margin_softmax
+        if isinstance(margin, Margin) and type(margin).forward is Margin.forward:
+            return fastloss.margin_softmax(
+                x, self.weight, labels, ignore_index=NO_LABEL, classes=subset, **margin.options()
+            )
+        return self._with_whole_matrix(x, labels, subset)
+
+    def _with_whole_matrix(self, x: Tensor, labels: Tensor, subset: Subset) -> Tensor:
+        checks.label_range(labels, self.num_classes, NO_LABEL)
+        columns, weight = labels - self.class_start, self.weight
+        own = (columns >= 0) & (columns < self.num_local)
+        if subset.ids is not None:
+            ids = subset.ids[subset.ids >= 0]
+            columns, weight = torch.searchsorted(ids, columns), weight[ids]
+        columns = torch.where(own, columns, -1)[:, None]
+        logits = self.margin_softmax(fastloss.similarity(x, weight).clamp(-1, 1), columns)
+        is_target = torch.arange(len(weight), device=x.device) == columns
+        rows = logits.new_zeros((FIELDS, len(x)))
+        rows[OTHERS], rows[COS] = logits.masked_fill(is_target, LOWEST).logsumexp(1), (logits * is_target).sum(1)
+        rows[GAIN] = rows[HAS_TARGET] = own
+        if subset.merge is not None:
+            rows = subset.merge(rows, labels[:0])[0]
+        return finish(rows, Head(None), "torch", "mean")

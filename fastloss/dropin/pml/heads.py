@@ -1,0 +1,102 @@
+"""The losses that hold class weights. That library stores a head's as [D, C]."""
+
+import math
+from typing import Any
+
+from pytorch_metric_learning import losses as original
+from torch import Tensor
+
+import fastloss
+from fastloss.dropin import NO_LABEL
+from fastloss.dropin.pml.base import FusedLoss
+from fastloss.dropin.pml.coverage import COSINE, Measure
+from fastloss.dropin.pml.mined import Rule
+from fastloss.losses.comparison import Refs
+
+
+class _WeightedLoss(FusedLoss):
+    def _loss(self, x: Tensor, weight: Tensor, labels: Tensor, **common: Any) -> Any:
+        raise NotImplementedError
+
+    def _fused(self, x: Tensor, labels: Tensor, rule: Rule, refs: Refs, measure: Measure, reduction: str) -> Tensor:
+        holds_proxies = "proxies" in self._parameters
+        stored = self.proxies if holds_proxies else self.W
+        if stored.device != x.device:  # as that library does, whose users need not move the loss
+            stored.data = stored.data.to(x.device)
+        return self._loss(x, stored if holds_proxies else stored.T, labels, reduction=reduction, ignore_index=NO_LABEL)
+
+
+class ArcFaceLoss(_WeightedLoss, original.ArcFaceLoss):
+    _numbers, _positive = ("margin",), ("scale",)
+
+    def _covers_options(self) -> bool:
+        return super()._covers_options() and abs(self.margin) < math.pi
+
+    def init_margin(self) -> None:
+        super().init_margin()
+        self.margin: float = float(self.margin)  # torch.compile would take NumPy's float for a tensor
+
+    def _loss(self, x: Tensor, weight: Tensor, labels: Tensor, **common: Any) -> Any:
+        past_pi = "linear" if self.margin >= 0 else "wrap"
+        return fastloss.arcface(x, weight, labels, margin=self.margin, scale=self.scale, past_pi=past_pi, **common)
+
+
+class SubCenterArcFaceLoss(ArcFaceLoss, original.SubCenterArcFaceLoss):
+    def _loss(self, x: Tensor, weight: Tensor, labels: Tensor, **common: Any) -> Any:
+        return super()._loss(x, weight.unflatten(0, (self.num_classes, self.sub_centers)), labels, **common)
+
+
+class CosFaceLoss(_WeightedLoss, original.CosFaceLoss):
+    _numbers, _positive = ("margin",), ("scale",)
+
+    def _loss(self, x: Tensor, weight: Tensor, labels: Tensor, **common: Any) -> Any:
+        return fastloss.cosface(x, weight, labels, margin=self.margin, scale=self.scale, **common)
+
+
+class NormalizedSoftmaxLoss(_WeightedLoss, original.NormalizedSoftmaxLoss):
+    _positive = ("temperature",)
+
+    def _loss(self, x: Tensor, weight: Tensor, labels: Tensor, **common: Any) -> Any:
+        return fastloss.cosface(x, weight, labels, margin=0.0, scale=1 / self.temperature, **common)
+
+
+class _MultipleOfAngle(_WeightedLoss):
+    _positive = ("margin", "scale")
+
+    def _covers_options(self) -> bool:
+        return super()._covers_options() and isinstance(self.margin, int)
+
+    def _scaled(self, x: Tensor) -> Tensor:
+        return x if self.scale == 1 else x * self.scale
+
+
+class LargeMarginSoftmaxLoss(_MultipleOfAngle, original.LargeMarginSoftmaxLoss):
+    def _loss(self, x: Tensor, weight: Tensor, labels: Tensor, **common: Any) -> Any:
+        return fastloss.lsoftmax(self._scaled(x), weight, labels, margin=self.margin, blend=0.0, **common)
+
+
+class SphereFaceLoss(_MultipleOfAngle, original.SphereFaceLoss):
+    def _loss(self, x: Tensor, weight: Tensor, labels: Tensor, **common: Any) -> Any:
+        return fastloss.sphereface(self._scaled(x), weight, labels, margin=self.margin, **common)
+
+
+class ProxyNCALoss(_WeightedLoss, original.ProxyNCALoss):
+    _measures, _positive = (Measure("squared", True), COSINE), ("softmax_scale",)
+
+    def __init__(self, num_classes: int, embedding_size: int, **kwargs: Any) -> None:
+        super().__init__(num_classes, embedding_size, **kwargs)
+        self._one_proxy_a_class = self.proxy_labels
+
+    def _covers_options(self) -> bool:
+        return super()._covers_options() and self.proxy_labels is self._one_proxy_a_class
+
+    def _loss(self, x: Tensor, weight: Tensor, labels: Tensor, **common: Any) -> Any:
+        scale = self.softmax_scale / 2 if self.distance.is_inverted else self.softmax_scale
+        return fastloss.proxy_nca(x, weight, labels, scale=scale, include_positive=True, **common)
+
+
+class ProxyAnchorLoss(_WeightedLoss, original.ProxyAnchorLoss):
+    _reductions, _numbers, _positive = ("divisor",), ("margin",), ("alpha",)
+
+    def _loss(self, x: Tensor, weight: Tensor, labels: Tensor, **common: Any) -> Any:
+        return fastloss.proxy_anchor(x, weight, labels, alpha=self.alpha, margin=self.margin, ignore_index=NO_LABEL)

@@ -1,0 +1,45 @@
+"""`pytorch_metric_learning.losses`, with the classes that fastloss speeds up replaced."""
+
+from typing import Any
+
+from pytorch_metric_learning import losses as original
+
+from fastloss.dropin.pml.heads import (
+    ArcFaceLoss,
+    CosFaceLoss,
+    LargeMarginSoftmaxLoss,
+    NormalizedSoftmaxLoss,
+    ProxyAnchorLoss,
+    ProxyNCALoss,
+    SphereFaceLoss,
+    SubCenterArcFaceLoss,
+)
+from fastloss.dropin.pml.pairs import (
+    CircleLoss,
+    ContrastiveLoss,
+    CrossBatchMemory,
+    MultiSimilarityLoss,
+    NPairsLoss,
+    TripletMarginLoss,
+)
+
+__all__ = [
+    "ArcFaceLoss",
+    "CircleLoss",
+    "ContrastiveLoss",
+    "CosFaceLoss",
+    "CrossBatchMemory",
+    "LargeMarginSoftmaxLoss",
+    "MultiSimilarityLoss",
+    "NPairsLoss",
+    "NormalizedSoftmaxLoss",
+    "ProxyAnchorLoss",
+    "ProxyNCALoss",
+    "SphereFaceLoss",
+    "SubCenterArcFaceLoss",
+    "TripletMarginLoss",
+]
+
+
+def __getattr__(name: str) -> Any:
+    return getattr(original, name)

@@ -1,0 +1,162 @@
+"""The pair losses, and the memory that wraps them."""
+
+import math
+from typing import Any, cast
+
+import torch
+from pytorch_metric_learning import losses as original
+from torch import Tensor
+
+import fastloss
+from fastloss import checks
+from fastloss.dropin import NO_LABEL
+from fastloss.dropin.pml.base import FUSED, FusedLoss
+from fastloss.dropin.pml.coverage import COSINE, Measure, are_ids, measure_of, reduction_of
+from fastloss.dropin.pml.mined import Rule
+from fastloss.dropin.pml.miners import rule_of
+from fastloss.formulas import pairs
+from fastloss.losses.comparison import Pooled, Refs, Triplets, compare
+from fastloss.losses.pairs import circle_terms, multi_similarity_terms
+
+_DISTANCES = (COSINE, *(Measure(name, normalize) for name in ("euclidean", "squared") for normalize in (True, False)))
+
+
+class _PairLoss(FusedLoss):
+    _reductions, _takes_refs = ("mean", "sum", "mean_active"), True
+
+    def _terms(self, x: Tensor, rule: Rule, measure: Measure) -> Pooled | Triplets:
+        raise NotImplementedError
+
+    def _fused(self, x: Tensor, labels: Tensor, rule: Rule, refs: Refs, measure: Measure, reduction: str) -> Tensor:
+        checks.embeddings("embeddings", x)
+        return cast(Tensor, compare(x, labels, self._terms(x, rule, measure), reduction, NO_LABEL, refs))
+
+
+class ContrastiveLoss(_PairLoss, original.ContrastiveLoss):
+    _measures, _numbers = _DISTANCES, ("pos_margin", "neg_margin")
+
+    def _terms(self, x: Tensor, rule: Rule, measure: Measure) -> Pooled:
+        margins = (self.pos_margin, self.neg_margin)
+        return Pooled(
+            pairs.hinge_positive,
+            pairs.hinge_negative,
+            pairs.over_each_kind,
+            tuple(1 - margin for margin in margins) if measure == COSINE else margins,
+            *measure,
+            soft_positives=False,
+            soft_negatives=False,
+            split=True,
+            symmetric=True,
+        )
+
+
+class TripletMarginLoss(_PairLoss, original.TripletMarginLoss):
+    _measures, _numbers = _DISTANCES, ("margin",)
+
+    def _covers_options(self) -> bool:
+        return super()._covers_options() and not self.swap and self.triplets_per_anchor == "all"
+
+    def _covers(self, rule: Rule) -> bool:
+        own = measure_of(self.distance)
+        assert own is not None
+        if rule.kind == "multi_similarity":
+            # It drops only triplets whose cosines differ by epsilon or more. With a small margin those are all inactive.
+            widest = self.margin * {"euclidean": 2.0, "squared": 0.5, "cosine": 1.0}[own.name]
+            zeros_count = self.smooth_loss or reduction_of(self.reducer) == "mean"
+            return own.normalize and widest <= rule.margin and rule.margin > 0 and not zeros_count
+        if rule.kind == "batch_hard":  # any of these distances orders the pairs alike
+            return rule.measure in _DISTANCES and rule.measure.normalize == own.normalize  # type: ignore[union-attr]
+        return rule.kind == "margin" and rule.measure == own
+
+    def _terms(self, x: Tensor, rule: Rule, measure: Measure) -> Triplets:
+        lower, upper = -math.inf, math.inf
+        if rule.kind == "margin":
+            windows = {
+                "easy": (rule.margin, upper),
+                "hard": (lower, min(rule.margin, 0.0)),
+                "semihard": (0.0, rule.margin),
+            }
+            lower, upper = windows.get(rule.triplets, (lower, rule.margin))
+        mining = "batch_hard" if rule.kind == "batch_hard" else "window"
+        return Triplets(self.margin, mining, *measure, bool(self.smooth_loss), lower, upper)
+
+
+class _FilteredLoss(_PairLoss):
+    def _covers(self, rule: Rule) -> bool:
+        return rule.kind == "multi_similarity"
+
+    def _filtered(self, terms: Pooled, rule: Rule) -> Pooled:
+        if rule.kind == "all":
+            return terms
+        # In a memory each row meets its own copy, which that library drops only after mining.
+        return terms._replace(epsilon=rule.margin, least_positive=math.inf if rule.self_index is None else 1.0)
+
+
+class MultiSimilarityLoss(_FilteredLoss, original.MultiSimilarityLoss):
+    _numbers, _positive = ("base",), ("alpha", "beta")
+
+    def _terms(self, x: Tensor, rule: Rule, measure: Measure) -> Pooled:
+        return self._filtered(multi_similarity_terms(x, self.alpha, self.beta, self.base, None), rule)
+
+
+class CircleLoss(_FilteredLoss, original.CircleLoss):
+    _reductions, _numbers, _positive = ("mean_active", "sum"), ("m",), ("gamma",)
+
+    def _covers_options(self) -> bool:
+        derived = (self.op, self.on, self.delta_p, self.delta_n)
+        return super()._covers_options() and derived == (1 + self.m, -self.m, 1 - self.m, self.m)
+
+    def _terms(self, x: Tensor, rule: Rule, measure: Measure) -> Pooled:
+        return self._filtered(circle_terms(x, self.m, self.gamma), rule)
+
+
+class NPairsLoss(FusedLoss, original.NPairsLoss):
+    """Uses the first two rows of each class."""
+
+    _measures = (COSINE, Measure("dot", False))
+    _counted: Tensor | int = 0
+
+    @property
+    def num_pairs(self) -> int:
+        return int(self._counted)
+
+    @num_pairs.setter
+    def num_pairs(self, count: int) -> None:
+        self._counted = count
+
+    def _fused(self, x: Tensor, labels: Tensor, rule: Rule, refs: Refs, measure: Measure, reduction: str) -> Tensor:
+        ordered, order = labels.sort(stable=True)
+        repeats = ordered[1:] == ordered[:-1]
+        starts = repeats & ~torch.nn.functional.pad(repeats, (1, 0))[:-1]
+        self._counted = starts.sum()
+        if x.is_cpu and not torch.compiler.is_compiling():
+            places = ids = starts.nonzero()[:, 0]
+        else:  # a fixed length, so that the host does not wait
+            places = (~starts).argsort(stable=True)[: x.shape[0] // 2]
+            ids = torch.where(starts[places], places, NO_LABEL)
+        anchors, positives = x[torch.stack([order[places], order[places + 1]])]
+        options = {"normalize": measure.normalize, "reduction": reduction, "ignore_index": NO_LABEL}
+        return fastloss.npair(anchors, ids, refs=positives, ref_labels=ids, **options)  # type: ignore[arg-type]
+
+
+class CrossBatchMemory(original.CrossBatchMemory):
+    def path(self) -> str:
+        """Either "fused", or why a call without indices runs pytorch-metric-learning's code."""
+        if not isinstance(self.loss, _PairLoss):
+            return "pytorch-metric-learning, as its loss is that library's"
+        return self.loss.path(self.miner)
+
+    def create_indices_tuple(
+        self,
+        embeddings: Tensor,
+        labels: Tensor,
+        E_mem: Tensor,
+        L_mem: Tensor,
+        input_indices_tuple: Any,
+        do_remove_self_comparisons: bool,
+    ) -> Any:
+        if input_indices_tuple is None and self.path() == FUSED and are_ids(labels):
+            return rule_of(self.miner)._replace(self_index=self.curr_batch_idx if do_remove_self_comparisons else None)
+        return super().create_indices_tuple(
+            embeddings, labels, E_mem, L_mem, input_indices_tuple, do_remove_self_comparisons
+        )

@@ -1,0 +1,100 @@
+"""The examples, the self-check and the benchmarks, at toy sizes."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+
+from benchmarks import contenders, run, steps
+from benchmarks.baselines import pairs
+from benchmarks.cells import HEADS, PAIRS, TRIPLETS, Cell
+from examples import train
+from support.compare import relative_error
+
+ROOT = Path(__file__).parent.parent
+CPU = torch.device("cpu")
+
+
+def python(*arguments, check=True):
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    result = subprocess.run(
+        [sys.executable, *map(str, arguments)], cwd=ROOT, env=environment, capture_output=True, text=True
+    )
+    assert not (check and result.returncode), result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.mark.parametrize("loss", train.LOSSES)
+def test_the_example_learns_digits(loss, tmp_path):
+    assert train.main(["--loss", loss, "--steps", "50", "--picture", str(tmp_path / "train.png")]) > 0.95
+    assert Image.open(tmp_path / "train.png").width > 500
+
+
+def test_the_example_reads_a_folder_an_identity(tmp_path):
+    for shade in (0, 120, 250):
+        (tmp_path / f"shade {shade}").mkdir()
+        for number in range(3):
+            Image.new("RGB", (20 + number, 30), (shade + number,) * 3).save(
+                tmp_path / f"shade {shade}" / f"{number}.JPG"
+            )
+    (tmp_path / "notes.txt").touch()
+    arguments = ["--steps", "3", "--picture", str(tmp_path / "train.png"), "--images"]
+    with pytest.raises(SystemExit, match="two or more folders"):
+        train.main([*arguments, str(tmp_path / "shade 0")])
+    assert train.main([*arguments, str(tmp_path)]) == 1
+
+
+def test_the_distributed_example_resumes_on_more_ranks(tmp_path):
+    for ranks, first, last in ((2, 0, 3), (3, 3, 5)):
+        launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", ranks]
+        output = python(*launch, "examples/train_distributed.py", "--steps", last, "--checkpoints", tmp_path)
+        assert f"starting at step {first} on {ranks} ranks" in output
+        assert f"step {last}: loss" in output
+
+
+def test_self_check():
+    lines = python("-m", "fastloss", "--classes", 300, "--batch", 5).splitlines()
+    assert "back end: torch" in lines
+    errors = next(line for line in lines if line.startswith("fastloss   ")).split(maxsplit=3)[3]
+    assert max(map(float, errors.split(","))) < 1e-4
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        *(Cell(loss, 12, 8, 30) for loss in HEADS),
+        *(Cell(loss, 40, 8, group=0) for loss in PAIRS),
+        *(Cell(loss, 60, 8, group=pairs._MOST_BROADCAST + 4) for loss in TRIPLETS),
+        Cell("arcface", 12, 8, 30, sub_centers=3),
+        Cell("multi_similarity", 12, 8, refs=30),
+    ],
+    ids=lambda cell: f"{cell.loss}, {cell.shape}",
+)
+def test_each_baseline_computes_the_same_loss(cell, monkeypatch):
+    monkeypatch.setattr(contenders.libraries, "sentence_transformers", lambda _: None)
+    calls = contenders.calls(cell._replace(every_interface=True), CPU)
+    results = {name: contenders.step(cell, call)() for name, call in calls.items()}
+    for found, wanted in zip(results["eager"], results["function"], strict=True):
+        assert relative_error(found, wanted) < 1e-4
+
+
+def test_a_benchmark_row():
+    row = run.measured(Cell("cosface", 4, 8, 10, every_interface=True), CPU, rounds=1)
+    assert row["ms"].keys() == row["peak_mib"].keys() == {"function", "module", "drop-in", "eager", "pml"}
+    assert run.fastest_peer(row)[0] in ("eager", "pml")
+    assert steps.sampler(1000, 100, CPU)["ms"]["plain"] > 0
+
+
+@pytest.mark.parametrize("extra", [[], ["--tune", "--only", "push"]])
+def test_gpu_check_runs_at_toy_sizes(tmp_path, extra):
+    output = python("benchmarks/gpu_check.py", "--toy", "--out", tmp_path, *extra)
+    results = json.loads((tmp_path / "gpu_check.json").read_text())
+    assert results["versions"]["torch"]
+    assert results["cases"]
+    assert all(case["ok"] for case in results["cases"].values())
+    assert "not reached" not in output
