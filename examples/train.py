@@ -55,8 +55,8 @@ def make_network() -> nn.Module:
     layers: list[nn.Module] = []
     for inputs, outputs in ((1, 32), (32, 32), (32, 64)):
         layers += [nn.Conv2d(inputs, outputs, 3, padding=1), nn.MaxPool2d(2), nn.BatchNorm2d(outputs), nn.ReLU()]
-    layers += [nn.Flatten(), nn.LazyLinear(FEATURES), nn.BatchNorm1d(FEATURES)]
-    return nn.Sequential(*layers).to(memory_format=torch.channels_last)
+    trunk = nn.Sequential(*layers).to(memory_format=torch.channels_last)
+    return nn.Sequential(trunk, nn.Flatten(), nn.LazyLinear(FEATURES), nn.BatchNorm1d(FEATURES))
 
 
 def as_tensor(image: Image.Image) -> Tensor:

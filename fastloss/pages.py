@@ -32,7 +32,7 @@ def warm(empty: Tensor) -> Tensor:
     if type(empty) is not Tensor or not empty.is_cpu or empty.nbytes < _MIN_BYTES:
         return empty
     size, layout = empty.nbytes, (empty.shape, empty.stride())
-    empty.set_()  # gives its own memory back first
+    empty.set_(torch.UntypedStorage(device="cpu"))  # gives its own memory back first
     if (memory := _idle.pop(size + _LINE, None)) is None:
         release()  # the sizes have changed
         memory = np.empty(size + _LINE, np.uint8)

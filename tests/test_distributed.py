@@ -203,6 +203,20 @@ def another_ranks_shard_is_refused():
     head.load_state_dict(states[dist.get_rank()])
 
 
+def a_shard_is_saved_whole_or_not_at_all(folder):
+    import torch.distributed.checkpoint as dcp
+
+    head, path = nn.ArcFace(24, 8, process_group=dist.group.WORLD), folder / f"{dist.get_rank()}.pt"
+    with pytest.raises(dcp.CheckpointException, match=r"use fastloss\.distributed\.save"):
+        dcp.save(head.state_dict(), checkpoint_id=folder / "direct")
+    torch.save(head.state_dict(), path)
+    head.load_state_dict(torch.load(path, weights_only=True))
+
+
+def test_a_shard_is_saved_whole_or_not_at_all(pools, tmp_path):
+    pools[2].run(a_shard_is_saved_whole_or_not_at_all, tmp_path)
+
+
 def sizes_travel_beside_a_gpu_group():
     group = dist.new_group([0, 1, 2])
     with patch.object(dist, "get_backend_config", lambda _: "cuda:nccl"):

@@ -267,9 +267,8 @@ def test_that_librarys_wrappers_and_trainer_accept_them():
     assert pml.losses.SelfSupervisedLoss(loss)(x, x + 1) > 0
     trunk = torch.nn.Linear(6, 6)
     before, data = trunk.weight.detach().clone(), torch.utils.data.TensorDataset(x.detach(), labels)
-    trainers.MetricLossOnly(
-        {"trunk": trunk}, {"trunk_optimizer": torch.optim.SGD(trunk.parameters(), 0.1)}, 13, {"metric_loss": loss}, data,
-        mining_funcs={"tuple_miner": miner}, dataloader_num_workers=0, data_device=torch.device("cpu"),
-    ).train()  # fmt: skip
+    optimizers = {"trunk_optimizer": torch.optim.SGD(trunk.parameters(), 0.1)}
+    options = {"mining_funcs": {"tuple_miner": miner}, "dataloader_num_workers": 0, "data_device": torch.device("cpu")}
+    trainers.MetricLossOnly({"trunk": trunk}, optimizers, 13, {"metric_loss": loss}, data, **options).train()
     assert loss.last_path == "fused"
     assert not torch.equal(trunk.weight, before)

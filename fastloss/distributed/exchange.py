@@ -32,7 +32,7 @@ def on_host(group: Group) -> Group:
     if group not in _host_groups:
         ranks = dist.get_process_group_ranks(group)
         partial = len(ranks) < dist.get_world_size()
-        _host_groups[group] = dist.new_group(ranks, backend="gloo", use_local_synchronization=partial)
+        _host_groups[group] = dist.new_group(ranks, backend="gloo", use_local_synchronization=partial)  # type: ignore[assignment]
     return _host_groups[group]
 
 

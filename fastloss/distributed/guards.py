@@ -1,14 +1,34 @@
-"""Wrappers that would take a rank's shard for a copy of everyone's weights."""
+"""Refusals for the tools that would take a rank's shard for a copy of everyone's weights."""
 
 import inspect
 from collections.abc import Iterable
+from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from fastloss.distributed.exchange import Group
 
 ADVICE = "holds different classes on each rank. Wrap the backbone alone, and call the head on its output"
+
+
+class ShardNote(torch.Tensor):
+    """Says in a `state_dict` which block it holds. It is pickled as a plain tensor."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __create_write_items__(self, *_: object) -> None:
+        raise RuntimeError(
+            "torch.distributed.checkpoint would take a sharded head's blocks for copies, and keep one: "
+            "use fastloss.distributed.save"
+        )
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.as_subclass(torch.Tensor).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, _: object) -> torch.Tensor:
+        return self.clone().as_subclass(ShardNote)
 
 
 def refuse_ddp(names: Iterable[str], group: Group) -> None:

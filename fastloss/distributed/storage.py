@@ -26,14 +26,14 @@ class _Block(Tensor):
     """A rank's rows, standing for the whole tensor. DTensor would insist on another split."""
 
     local: Tensor
-    chunk: ChunkStorageMetadata
+    place: ChunkStorageMetadata
 
     @staticmethod
     def __new__(cls: type["_Block"], local: Tensor, shard: Shard) -> "_Block":
         shape = (shard.num_classes, *local.shape[1:])
         block = Tensor._make_wrapper_subclass(cls, shape, dtype=local.dtype, device=local.device)
         block.local = local
-        block.chunk = ChunkStorageMetadata(torch.Size([shard.first] + [0] * (local.dim() - 1)), local.shape)
+        block.place = ChunkStorageMetadata(torch.Size([shard.first] + [0] * (local.dim() - 1)), local.shape)
         return block
 
     @classmethod
@@ -41,11 +41,11 @@ class _Block(Tensor):
         raise NotImplementedError(f"a checkpoint's block does not support {op}")
 
     def __create_write_items__(self, key: str, _: object) -> list[WriteItem]:
-        data = TensorWriteData(self.chunk, TensorProperties.create_from_tensor(self.local), self.shape)
-        return [WriteItem(MetadataIndex(key, self.chunk.offsets), WriteItemType.SHARD, tensor_data=data)]
+        data = TensorWriteData(self.place, TensorProperties.create_from_tensor(self.local), self.shape)
+        return [WriteItem(MetadataIndex(key, self.place.offsets), WriteItemType.SHARD, tensor_data=data)]
 
     def __create_chunk_list__(self) -> list[ChunkStorageMetadata]:
-        return [self.chunk]
+        return [self.place]
 
     def __get_tensor_shard__(self, _: MetadataIndex) -> Tensor:
         return self.local
@@ -136,8 +136,8 @@ def read(folder: Path, items: dict[str, Any]) -> dict[str, Any]:
         elif isinstance(item, torch.optim.Optimizer):
             state: dict[int, dict[str, Any]] = {}
             for key in filter(lambda key: key.startswith(f"{name}.state."), flat):
-                _, _, index, field = key.split(".", 3)
-                state.setdefault(int(index), {})[field] = flat[key]
+                _, _, number, field = key.split(".", 3)
+                state.setdefault(int(number), {})[field] = flat[key]
             item.load_state_dict({"state": state, "param_groups": flat[f"{name}.param_groups"]})
         else:
             item.load_state_dict(flat[f"{name}.state_dict"])

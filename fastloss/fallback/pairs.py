@@ -204,7 +204,8 @@ def pair_backward(
         return
 
     # The refs' gradient gathers as [D, M], which is how its product comes.
-    pushed, pushed_sums = None, 0.0
+    pushed: Tensor | None = None
+    pushed_sums: Number = 0.0
     pulled = torch.empty_like(others.units) if both_sides else None
     for rows in anchors.spans(_LONG_ROWS if plan.mirrored else 0):
         vectors, weight = anchors.vectors(rows), weights[rows]

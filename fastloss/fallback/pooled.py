@@ -9,6 +9,7 @@ from torch import Tensor
 from fastloss.checks import Number
 from fastloss.fallback.pair_masks import Pairs
 from fastloss.fallback.pair_measure import per_difference
+from fastloss.fallback.primitives import as_tensor
 from fastloss.formulas import FORMULAS, xp
 from fastloss.formulas.geometry import LOG2_E
 from fastloss.plans import LOWEST, PairPlan
@@ -34,6 +35,7 @@ def pool(
     positive_count, negative_count = pairs.positive_count, pairs.negative_count
 
     terms, slope = FORMULAS[plan.negative](values, *options)
+    terms = terms.clone() if terms is values else terms  # both are overwritten
     if plan.filtered:
         floor = own.masked_fill(absent, math.inf).amin(1, keepdim=True).clamp_(max=plan.least_positive) - epsilon
         absent = absent | (own >= pairs.exclude(values, -math.inf).amax(1, keepdim=True) + epsilon)
@@ -64,10 +66,12 @@ def pool(
     if isinstance(d_rivals, Tensor):
         d_negatives = d_negatives + (weights * d_rivals).masked_fill_(absent, 0.0).sum(1, keepdim=True)
     if not plan.soft_negatives:
-        pairs.exclude(torch.mul(slope, d_negatives, out=slopes), 0.0)
+        pairs.exclude(torch.mul(as_tensor(slope, values).expand_as(values), d_negatives, out=slopes), 0.0)
     elif isinstance(slope, Tensor):
         torch.mul(terms.mul_(slope), d_negatives / sums, out=slopes)
     else:
         torch.mul(terms, d_negatives * slope / sums, out=slopes)
-    per_difference(plan, slopes.scatter_add_(1, pairs.index, (weights * own_slope).masked_fill_(absent, 0.0)), values)
+    per_difference(
+        plan, slopes.scatter_add_(1, pairs.index, torch.where(absent, 0.0, weights * as_tensor(own_slope, own))), values
+    )
     return results

@@ -15,5 +15,7 @@ FORMULAS: dict[str, Formula] = {}
 
 def formula(function: F) -> F:
     """Register a formula. Plans refer to it by name, as operators cannot take functions."""
+    if FORMULAS.get(function.__name__, function).__module__ != function.__module__:
+        raise ValueError(f"{FORMULAS[function.__name__].__module__} has a formula named {function.__name__} already")
     FORMULAS[function.__name__] = function
     return function

@@ -26,6 +26,8 @@ from fastloss.kernels.tiles import capability, precision
 from fastloss.kernels.triplets import triplets
 from fastloss.plans import PairPlan
 
+Partials = tuple[Tensor, Tensor | None]
+
 
 def _chunk_rows(plan: PairPlan, x: Tensor, count: int) -> int:
     row_bytes = padded(count) * (4 + slope_dtype(plan).itemsize) + (0 if plan.mirrored else 12 * x.shape[1])
@@ -137,7 +139,7 @@ def pair_backward(
     dtype, distance = slope_dtype(plan), plan.measure != "dot"
     arithmetic = "tf32x3" if distance else precision(plan.product)
 
-    def summed(slopes: LogitGradient, rows: int, others: Vectors, into: tuple | None = None) -> tuple:
+    def summed(slopes: LogitGradient, rows: int, others: Vectors, into: Partials | None = None) -> Partials:
         """The slopes times the other side's vectors, and for a distance the slopes' own sums."""
         buffers = into
         if buffers is None:

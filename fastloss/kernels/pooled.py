@@ -102,7 +102,7 @@ def pool_kernel(
         values, positive, negative = compared(table, who, rows, start + lanes, count, ignore_index)
         if FILTERED:
             positive &= values < ceiling
-        own_terms, own_slope, d_rivals = POSITIVE(values, negatives, a, b, c)
+        own_terms, _own_slope, d_rivals = POSITIVE(values, negatives, a, b, c)
         pulled = _add(pulled, own_terms, positive, zeros + d_rivals, active, SOFT_POSITIVES)
     positives, positive_count, positive_share = _close(pulled, SOFT_POSITIVES)
 
@@ -161,7 +161,7 @@ def pooled_slopes_kernel(
         positive &= values < tl.load(row_state + CEILING * state[1], live, 0.0)
         negative &= values > tl.load(row_state + FLOOR * state[1], live, 0.0)
 
-    own_terms, own_slope, d_rivals = POSITIVE(values, tl.load(row_state + RIVALS * state[1], live, 0.0), a, b, c)
+    own_terms, own_slope, _d_rivals = POSITIVE(values, tl.load(row_state + RIVALS * state[1], live, 0.0), a, b, c)
     pull = (
         own_slope * tl.load(row_state + POSITIVE_SLOPE * state[1], live, 0.0) * weight(backward, first + rows, live, 0)
     )

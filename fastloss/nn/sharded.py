@@ -70,7 +70,7 @@ class ShardedLoss(WeightedLoss):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self._is_split:
-            destination[f"{prefix}shard"] = torch.tensor(self.shard, device="cpu")
+            destination[f"{prefix}shard"] = torch.tensor(self.shard, device="cpu").as_subclass(guards.ShardNote)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         saved = state_dict.pop(f"{prefix}shard", None)

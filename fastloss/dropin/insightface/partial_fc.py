@@ -70,7 +70,7 @@ class PartialFC_V2(ShardedLoss):
 
     def _with_whole_matrix(self, x: Tensor, labels: Tensor, subset: Subset) -> Tensor:
         checks.label_range(labels, self.num_classes, NO_LABEL)
-        columns, weight = labels - self.class_start, self.weight
+        columns, weight = labels - self.class_start, self.weight[:]
         own = (columns >= 0) & (columns < self.num_local)
         if subset.ids is not None:
             ids = subset.ids[subset.ids >= 0]

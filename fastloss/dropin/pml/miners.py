@@ -56,7 +56,9 @@ class _LazyMiner(Replaceable, original.BaseMiner):
         common_functions.check_shapes(embeddings, labels)
         refs = (None, None) if ref_emb is None or ref_emb is embeddings else (ref_emb, ref_labels)
         settings = {name: getattr(self, name) for name in self._settings}
-        self._last = Mined(rule, (embeddings, labels, *refs), self._size, partial(_list_indices, self, settings))
+        self._last = Mined(
+            rule, (embeddings, labels, refs[0], refs[1]), self._size, partial(_list_indices, self, settings)
+        )
         return self._last if torch.compiler.is_compiling() else MinedTuple(self._last)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -66,7 +68,8 @@ class _LazyMiner(Replaceable, original.BaseMiner):
 @torch._disable_dynamo
 def _list_indices(miner: _LazyMiner, settings: dict[str, Any], *inputs: Tensor | None) -> tuple[Tensor, ...]:
     as_it_was = copy.copy(miner)
-    vars(as_it_was).update(settings)
+    for name, value in settings.items():
+        setattr(as_it_was, name, value)
     return original.BaseMiner.forward(as_it_was, *inputs)
 
 

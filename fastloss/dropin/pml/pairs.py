@@ -1,7 +1,7 @@
 """The pair losses, and the memory that wraps them."""
 
 import math
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import torch
 from pytorch_metric_learning import losses as original
@@ -22,7 +22,8 @@ _DISTANCES = (COSINE, *(Measure(name, normalize) for name in ("euclidean", "squa
 
 
 class _PairLoss(FusedLoss):
-    _reductions, _takes_refs = ("mean", "sum", "mean_active"), True
+    _reductions: ClassVar[tuple[str, ...]] = ("mean", "sum", "mean_active")
+    _takes_refs = True
 
     def _terms(self, x: Tensor, rule: Rule, measure: Measure) -> Pooled | Triplets:
         raise NotImplementedError
@@ -60,7 +61,7 @@ class TripletMarginLoss(_PairLoss, original.TripletMarginLoss):
         own = measure_of(self.distance)
         assert own is not None
         if rule.kind == "multi_similarity":
-            # It drops only triplets whose cosines differ by epsilon or more. With a small margin those are all inactive.
+            # It drops only triplets whose cosines differ by epsilon or more, which a small margin leaves inactive.
             widest = self.margin * {"euclidean": 2.0, "squared": 0.5, "cosine": 1.0}[own.name]
             zeros_count = self.smooth_loss or reduction_of(self.reducer) == "mean"
             return own.normalize and widest <= rule.margin and rule.margin > 0 and not zeros_count

@@ -1,0 +1,138 @@
+"""Rewrite the tables and plots of the docs from the results files: python -m benchmarks.report"""
+
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from benchmarks.contenders import OURS
+from benchmarks.run import RESULTS, fastest_peer
+
+ROOT = Path(__file__).parent.parent
+_NAMES = {
+    "function": "fastloss",
+    "compiled": "torch.compile",
+    "pml": "pytorch-metric-learning",
+    "eager": "eager PyTorch",
+}
+_HEADLINES = [("faces", row) for row in range(4)] + [("losses", 10), ("losses", 14), ("pairs", 2), ("small", 8)]
+
+
+def table(header: list[str], rows: Iterable[list[object]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+
+
+def _ms(row: dict, name: str) -> str:
+    value = row["ms"].get(name)
+    return (
+        "" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.3g}" if value >= 1 else f"{value:.2f}"
+    )
+
+
+def _ratio(row: dict, name: str) -> str:
+    return f"{row['ms'][name] / row['ms']['function']:.1f}×" if name in row["ms"] else ""
+
+
+def _setting(suite: dict) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in suite["versions"].items())
+    return f"{suite['hardware']}; {versions}; {suite['date']}."
+
+
+def _cells(rows: list[dict]) -> str:
+    def line(row: dict) -> list[object]:
+        peer = fastest_peer(row)[0]
+        others = ", ".join(
+            f"{name} {_ms(row, name)}" for name in row["ms"] if name not in (*OURS, "eager", "compiled", "pml")
+        )
+        peaks = " / ".join(f"{row['peak_mib'][name] or 0:,.0f}" for name in ("function", peer))
+        times = [_ms(row, name) for name in ("function", "eager", "compiled", "pml")]
+        return [row["loss"], row["shape"], *times, others, f"**{_ratio(row, peer)}**", peaks]
+
+    header = ["Loss", "Shape", "fastloss", "Eager", "Compiled", "PML", "Other", "Ratio", "Peak MiB"]
+    return table(header, map(line, sorted(rows, key=lambda row: fastest_peer(row)[1])))
+
+
+def blocks() -> dict[str, str]:
+    suites = {
+        name: suite
+        for file in ("cpu", "counted", "training")
+        for name, suite in json.loads((RESULTS / f"{file}.json").read_text()).items()
+    }
+    rows = {name: suite["rows"] for name, suite in suites.items()}
+    found = {name: _cells(cells) for name, cells in rows.items() if "cell" in cells[0]}
+    found["setting"] = _setting(suites["faces"])
+    interfaces = [row for name in ("faces", "losses", "small") for row in rows[name] if "module" in row["ms"]]
+    found["interfaces"] = table(
+        ["Loss", "Shape", *(name.capitalize() for name in OURS)],
+        ([row["loss"], row["shape"], *(_ms(row, name) for name in OURS)] for row in interfaces),
+    )
+    found["steps"] = table(
+        ["What", "Shape", "Way", "ms", "Peak MiB"],
+        (
+            [row["loss"], row["shape"], name, _ms(row, name), row["peak_mib"].get(name, "")]
+            for row in rows["steps"]
+            for name in row["ms"]
+        ),
+    )
+    found["triton"] = table(
+        ["Loss", "Launches", "Products", "KB a class", "Python ms"],
+        (
+            [row["loss"], row["launches"], f"{row['products']:g}", row["kb_a_class"] or "", row["python_ms"]]
+            for row in rows["triton"]
+        ),
+    )
+    found["omniglot"] = table(
+        ["Loss", "Steps", "Error"], ([row["loss"], row["steps"], f"{row['error']:.1%}"] for row in rows["omniglot"])
+    )
+    peers, headlines = ("compiled", "eager", "pml"), (rows[suite][place] for suite, place in _HEADLINES)
+    found["headlines"] = table(
+        ["Loss", "Shape", "ms", *(f"Against {_NAMES[name]}" for name in peers)],
+        (
+            [row["loss"], row["shape"], _ms(row, "function"), *(_ratio(row, name) for name in peers)]
+            for row in headlines
+        ),
+    )
+    return found
+
+
+def plot(rows: list[dict], axis: str, title: str, path: Path) -> None:
+    figure = Figure((9, 3.4), layout="constrained")
+    for panel, field, label in zip(
+        figure.subplots(1, 2), ("ms", "peak_mib"), ("time, ms", "peak memory, MiB"), strict=True
+    ):
+        for name in ("function", "compiled", "eager"):
+            points = [(row["cell"][axis], row[field][name]) for row in rows if row[field].get(name)]
+            panel.loglog(*zip(*points, strict=True), "o-", label=_NAMES[name])
+        panel.set(xlabel=axis, ylabel=label)
+        panel.grid(alpha=0.3, which="both")
+    panel.legend()
+    figure.suptitle(title, fontsize=10)
+    figure.savefig(path, dpi=110)
+
+
+def filled(text: str, found: dict[str, str]) -> str:
+    return re.sub(
+        r"(<!-- (\w+) -->\n).*?(<!-- end -->)", lambda m: f"{m[1]}\n{found[m[2]]}\n\n{m[3]}", text, flags=re.S
+    )
+
+
+def main() -> None:
+    found = blocks()
+    for page in (ROOT / "README.md", ROOT / "docs" / "benchmarks.md"):
+        page.write_text(filled(page.read_text(), found))
+    growth = json.loads((RESULTS / "cpu.json").read_text())["growth"]
+    for loss, axis, shape in (("arcface", "classes", "B 128, D 512"), ("multi_similarity", "batch", "D 128")):
+        rows = [row for row in growth["rows"] if row["loss"] == loss]
+        plot(
+            rows,
+            axis,
+            f"{loss}, forward and backward, {shape}, fp32. CPU: {growth['hardware']}",
+            ROOT / "docs" / f"{axis}.png",
+        )
+
+
+if __name__ == "__main__":
+    main()
