@@ -44,6 +44,14 @@ def _values(name: str, device: torch.device, dtypes: list[torch.dtype]) -> dict:
     return {"summary": str(worst)}
 
 
+def _unit_rows(device: torch.device) -> dict:
+    """Norms on either side of 1 have different exponents, so all lanes of a row must find the same one."""
+    x = reference.unit(torch.randn(500, 25, device=device))
+    error = relative_error(fastloss.similarity(x), reference.similarity(x.double()))
+    assert error < 1e-5, error
+    return {"summary": f"error {error:.1e}"}
+
+
 def _graph(build: Callable[[], torch.nn.Module], device: torch.device) -> dict:
     """A captured step follows new inputs, a new margin and the module's own state."""
     module = build().to(device)
@@ -112,11 +120,13 @@ def _sparse_step(device: torch.device) -> dict:
     ids, dense = head.sampled_classes(labels), head.weight.detach().clone().requires_grad_()
     assert len(ids.unique()) == 500
     assert torch.isin(labels, ids).all()
+    if fastloss.sampling.status() != "loaded, built for CPU":  # or the two devices would draw in different ways
+        assert torch.equal(ids.cpu(), copy.deepcopy(head).cpu().sampled_classes(labels.cpu()))
     head(x, labels).backward()
     fastloss.arcface(x, dense, labels, classes=ids).backward()
     fastloss.optim.SparseSGD(head.parameters(), 0.01, 0.9).step()
     torch.testing.assert_close(head.weight, dense - 0.01 * dense.grad)
-    return {"summary": f"sampler {fastloss.sampling.status()}"}
+    return {"summary": "agrees"}
 
 
 def _timed(cell: Cell, device: torch.device, rounds: int) -> dict:
@@ -167,6 +177,7 @@ def cases(toy: bool) -> dict[str, Case]:
     }
     for name, build in modules.items():
         found[f"check graph {name}"] = partial(_graph, build, device)
+    found["check unit rows"] = partial(_unit_rows, device)
     found["check sparse step"] = partial(_sparse_step, device)
     for name in ("circle", "contrastive"):
         found[f"check large {name}"] = partial(_large_pairs, name, 64 if toy else 12_001, device)

@@ -15,6 +15,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
+CASE_SECONDS = 120
 
 
 def _work(pipe: Connection, toy: bool) -> None:
@@ -31,7 +32,7 @@ def _work(pipe: Connection, toy: bool) -> None:
 
 def run(names: list[str], workers: int, deadline: float, toy: bool, results: dict, out: Path) -> None:
     context, waiting = multiprocessing.get_context("spawn"), names[::-1]
-    busy: dict[Connection, tuple[multiprocessing.Process, str]] = {}
+    busy: dict[Connection, tuple[multiprocessing.Process, str, float]] = {}
 
     def assign(pipe: Connection | None = None, process: multiprocessing.Process | None = None) -> None:
         if pipe is None:
@@ -39,18 +40,21 @@ def run(names: list[str], workers: int, deadline: float, toy: bool, results: dic
             process = context.Process(target=_work, args=(theirs, toy))
             process.start()
             theirs.close()
-        busy[pipe] = process, waiting.pop()
+        busy[pipe] = process, waiting.pop(), time.monotonic() + CASE_SECONDS
         pipe.send(busy[pipe][1])
 
     while (waiting or busy) and time.monotonic() < deadline:
         while waiting and len(busy) < workers:
             assign()
-        for pipe in wait(list(busy), max(deadline - time.monotonic(), 0)):
-            process, name = busy.pop(pipe)
+        for process, _, limit in busy.values():
+            if time.monotonic() > limit:
+                process.kill()
+        for pipe in wait(list(busy), 1):
+            process, name, _ = busy.pop(pipe)
             try:
                 result = pipe.recv()
             except (EOFError, ConnectionError):
-                result = {"ok": False, "summary": "the process died"}
+                result = {"ok": False, "summary": f"the process died, or took over {CASE_SECONDS} s"}
             results["cases"][name] = result
             out.write_text(json.dumps(results, indent=1))
             if result["ok"] and waiting:
@@ -58,7 +62,7 @@ def run(names: list[str], workers: int, deadline: float, toy: bool, results: dic
             else:
                 process.kill()
                 process.join()
-    for process, _ in busy.values():
+    for process, *_ in busy.values():
         process.kill()
         process.join()
 
@@ -78,11 +82,16 @@ def main() -> int:
 
     from benchmarks.gpu_cases import cases
     from benchmarks.run import setting
+    from fastloss import sampling
 
     if not (options.toy or torch.cuda.is_available()):
         parser.error("PyTorch sees no CUDA device; --toy runs the logic on the CPU")
     names = [name for name in cases(options.toy) if options.only in name and name.startswith("tune") == options.tune]
-    results = setting(torch.device("cpu" if options.toy else "cuda")) | {"toy": options.toy, "cases": {}}
+    results = setting(torch.device("cpu" if options.toy else "cuda")) | {
+        "toy": options.toy,
+        "sampler": sampling.status(),
+        "cases": {},
+    }
     options.out.mkdir(parents=True, exist_ok=True)
     out = options.out / "gpu_check.json"
     out.write_text(json.dumps(results))
@@ -94,7 +103,8 @@ def main() -> int:
 
     found = {name: results["cases"].get(name) for name in names}
     passed = [name for name in checks if found[name] and found[name]["ok"]]
-    print(f"\n{results['hardware']}, {results['versions']}\n{len(passed)} of {len(checks)} checks passed")
+    print(f"\n{results['hardware']}, {results['versions']}\nclass sampler: {results['sampler']}")
+    print(f"{len(passed)} of {len(checks)} checks passed")
     for name, result in found.items():
         if result and name not in passed:
             print(f"{'ok  ' if result['ok'] else 'FAIL'} {name}: {result['summary'].splitlines()[0][:150]}")

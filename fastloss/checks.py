@@ -98,7 +98,8 @@ def number(
         raise ValueError(f"{name} gets no gradient, but the tensor given requires one; detach it")
     if not value.dim():  # a row's own value may come from an ignored or NaN row, and then decides nothing
         require(rule.holds(value), f"{name} must be {rule.wanted}")
-        value = value.to(x.device) if value.is_cpu else value
+        if value.is_cpu and not x.is_cpu:  # as a number it needs no copy, which would wait for the device
+            return value.to(x.device) if value.requires_grad or torch.compiler.is_compiling() else float(value)
     elif rule is not FINITE:
         require(rule.holds(value) | ~value.isfinite(), f"{name} must be {rule.wanted}")
     same_device(name, value, x)
@@ -147,7 +148,8 @@ def integers(name: str, value: Labels, x: Tensor) -> Tensor:
             raise TypeError(f"{name} must be a tensor, list or array of integers, got {type(value).__name__}")
         try:
             source = np.ascontiguousarray(value) if isinstance(value, np.ndarray) else value
-            value = torch.tensor(source, dtype=None if len(value) else torch.int64, device=x.device)
+            value = torch.tensor(source, dtype=None if len(value) else torch.int64, device="cpu")
+            value = value.to(x.device, non_blocking=True)
         except (TypeError, ValueError) as error:
             raise TypeError(f"{name} must hold integers: {error}") from error
     if value.is_floating_point() or value.is_complex() or value.dtype == torch.bool:
@@ -169,8 +171,14 @@ BAD_LABEL = "fastloss: a label is outside [0, number of classes) and is not igno
 BAD_SELF_INDEX = "fastloss: self_index must hold places in refs, or -1 for a row that is not there"
 
 
+def self_index(places: Tensor, refs: int) -> None:
+    require((places >= -1) & (places < refs), BAD_SELF_INDEX)
+
+
 def label_range(values: Tensor, classes: int, ignore_index: int) -> None:
     """Every int64 label is a class or `ignore_index`."""
+    if _readable(values) and values.numpy().view(np.uint64).max(initial=0) < classes:  # the usual case, quickly
+        return
     bad = ((values < 0) | (values >= classes)) & (values != ignore_index)
     if not _readable(values):
         require(~bad, BAD_LABEL)

@@ -42,7 +42,7 @@ def sample_classes(
     with torch.cuda.device_of(labels):
         if _native is None or not (labels.is_cpu or (labels.is_cuda and _native_cuda())):
             return _by_ranking(labels, state, ignore_index, first_class, classes, wanted, len(out))
-        labels, state = labels.contiguous(), state.contiguous()
+        labels, state = labels.contiguous(), state.to(labels.device).contiguous()
         scratch = labels.new_empty(_native.scratch_words(classes), dtype=torch.int32)
         sampler = _native.Sampler(
             *(labels.data_ptr(), len(labels), ignore_index, first_class, classes, wanted),

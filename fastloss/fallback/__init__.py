@@ -3,7 +3,8 @@
 from fastloss.fallback.center import center_backward, center_forward
 from fastloss.fallback.head import allocate_head_backward, allocate_head_forward, head_backward, head_forward
 from fastloss.fallback.loss import loss_forward
-from fastloss.fallback.pairs import allocate_pair_backward, allocate_pair_forward, pair_backward, pair_forward
+from fastloss.fallback.pair_gradients import allocate_pair_backward, pair_backward
+from fastloss.fallback.pairs import allocate_pair_forward, pair_forward
 from fastloss.fallback.sgd import sgd_rows
 from fastloss.outputs import allocate_center_backward, allocate_center_forward, allocate_loss_forward
 

@@ -6,9 +6,9 @@ from torch import Tensor
 from fastloss import checks, outputs, pages
 from fastloss.checks import Number
 from fastloss.fallback.head_tiles import Sweep, Tile, column_factors, logit_gradient, tiles, tiling
-from fastloss.fallback.primitives import add_rows, as_tensor, gradient_dtype, product
+from fastloss.fallback.primitives import add_rows, as_tensor, gradient_dtype, length_of, product
 from fastloss.formulas import xp
-from fastloss.formulas.geometry import LN_2, cosine_and_sine, divisor, row_gradients, target_gain
+from fastloss.formulas.geometry import LN_2, cosine_and_sine, row_gradients, target_gain
 from fastloss.outputs import class_count, with_centers
 from fastloss.plans import BEST, ELSEWHERE, IGNORED, OTHERS, TOTAL, HeadPlan, accumulator
 
@@ -65,7 +65,7 @@ def _slots(target: Tensor, classes: Tensor | None) -> Tensor:
 
 def _scaled(plan: HeadPlan, x: Tensor, norm: Tensor, scale: Tensor) -> Tensor:
     """The embeddings as the logits see them."""
-    return x * (scale / divisor(norm)) if plan.normalize_x else x
+    return x * (scale / length_of(norm)) if plan.normalize_x else x
 
 
 def head_forward(
@@ -83,14 +83,14 @@ def head_forward(
     absent, safe = target < 0, target.clamp(min=0)
     x = _without(x.to(rows.dtype), target == IGNORED)
     x_norm = xp.row_norm(x)
-    x_unit, scale = x / divisor(x_norm), as_tensor(scale, x).expand_as(x_norm)
+    x_unit, scale = x / length_of(x_norm), as_tensor(scale, x).expand_as(x_norm)
 
     w, center = weight.index_select(0, safe).to(x.dtype), torch.zeros_like(target)
     if w.dim() == 3:
-        center = xp.row_dot(w / divisor(xp.row_norm(w)), x_unit[:, None]).argmax(1)[:, 0]
+        center = xp.row_dot(w / length_of(xp.row_norm(w)), x_unit[:, None]).argmax(1)[:, 0]
         w = w[torch.arange(len(w), device=w.device), center]
     w_norm = xp.row_norm(w)
-    cos, sin = cosine_and_sine(x_unit, w / divisor(w_norm))
+    cos, sin = cosine_and_sine(x_unit, w / length_of(w_norm))
     x_gain, w_gain = target_gain(x_norm, w_norm, scale, plan.normalize_x, plan.normalize_weight, plan.true_norms)
     zero = torch.zeros_like(cos)
     target_bias = zero if bias is None else bias[safe, None].to(x.dtype)

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastloss.fallback.primitives import gradient_dtype, product, tile_elements
+from fastloss.fallback.primitives import gradient_dtype, length_of, product, tile_elements
 from fastloss.formulas import xp
-from fastloss.formulas.geometry import LOG2_E, divisor
+from fastloss.formulas.geometry import LOG2_E
 from fastloss.outputs import class_count, with_centers
 from fastloss.plans import HeadPlan, accumulator
 
@@ -56,8 +56,7 @@ def tiles(weight: Tensor, classes: Tensor | None, size: int, dtype: torch.dtype)
 
 def column_factors(tile: Tile, normalize: bool) -> Tensor:
     """[T * K, 1]: what multiplies each weight. NaN for a weight that is not finite."""
-    norm = xp.row_norm(tile.weight)
-    return divisor(norm).reciprocal_() if normalize else norm.mul_(0.0).add_(1.0)
+    return length_of(xp.row_norm(tile.weight), normalize).reciprocal_()
 
 
 class Sweep:

@@ -32,8 +32,6 @@ def loss_forward(plan: LossPlan, results: list[Tensor], rows: Tensor, *margins: 
 
 def reduce_terms(reduction: str, terms: Tensor, loss: Tensor, divisors: Tensor) -> None:
     """`terms` is [4, B]: each row's two parts of the loss, then what each part adds to its divisor."""
-    if reduction == "mean":
-        torch.clamp(terms[2:4].sum(1), min=1.0, out=divisors)
-    else:
-        divisors.fill_(1.0)
-    loss.copy_(terms[:2].sum(0) if reduction == "none" else (terms[:2].sum(1) / divisors).sum())
+    parts, counts = terms.sum(1).view(2, 2).unbind()
+    torch.clamp(counts, 1.0, None if reduction == "mean" else 1.0, out=divisors)
+    torch.sum(terms[:2] if reduction == "none" else parts.div_(divisors), 0, out=loss)

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from fastloss.fallback.pair_masks import Pairs
-from fastloss.fallback.primitives import on_host, product
+from fastloss.fallback.primitives import length_of, on_host, product
 from fastloss.formulas import xp
-from fastloss.formulas.geometry import NEAR, deficit, divisor
+from fastloss.formulas.geometry import NEAR, deficit
 from fastloss.plans import PairPlan, accumulator
 
 FAR = 1e37  # the distance to a ref that is no negative
@@ -27,9 +27,6 @@ class Vectors(NamedTuple):
     centered: Tensor  # for distances: the units less the pivot...
     squares: Tensor  # ...their [N, 1] squared norms...
     deficits: Tensor  # ...and for the cosine distance, `deficit`
-
-    def rows(self, span: slice) -> "Vectors":
-        return self if span.stop - span.start >= len(self.units) else Vectors(*(part[span] for part in self))
 
     @property
     def operand(self) -> Tensor:
@@ -46,17 +43,20 @@ def normalize(plan: PairPlan, x: Tensor, ignored: Tensor | None, out: Vectors) -
     x = x.to(out.units.dtype)
     x = x if ignored is None else x.masked_fill(ignored[:, None], 0.0)
     norm = xp.row_norm(x)
-    out.lengths.copy_(divisor(norm) if plan.normalize else norm.mul(0.0).add_(1.0))
+    out.lengths.copy_(length_of(norm, plan.normalize))
     torch.div(x, out.lengths, out=out.units)
     if plan.measure == "cosine":
         out.deficits.copy_(deficit(norm))
 
 
-def pivot_of(units: Tensor, ignored: Tensor | None) -> Tensor:
-    """The median of three rows, which one outlier cannot move."""
+def find_pivot(plan: PairPlan, units: Tensor, ignored: Tensor | None, out: Tensor) -> None:
+    """The mean, or where an outlier or a row of padding could move that far, the median of three rows."""
+    if plan.normalize and ignored is None:
+        torch.mean(units, 0, out=out)
+        return
     three = units[:: -(-len(units) // 3)] if ignored is None else units[ignored.argsort(stable=True)[:3]]
     first, second, third = (three[row % len(three)] for row in range(3))
-    return third.clamp(torch.minimum(first, second), torch.maximum(first, second))
+    torch.clamp(third, torch.minimum(first, second), torch.maximum(first, second), out=out)
 
 
 def center(vectors: Vectors, pivot: Tensor) -> None:
@@ -78,13 +78,13 @@ def measure(plan: PairPlan, anchors: Vectors, refs: Vectors, pairs: Pairs) -> Te
 
 def _squared_distances(anchors: Vectors, refs: Vectors, pairs: Pairs) -> Tensor:
     squared = product(anchors.centered * -2.0, refs.centered.T, refs.squares[:, 0]).add_(anchors.squares)
-    near = _near_pairs(squared, anchors.squares * NEAR, pairs)
+    near = _near_pairs(squared, anchors.squares.numpy() * NEAR, pairs)
     if len(near) * _DIRECT_SHARE > squared.numel() > 2**14 and squared.dtype == torch.float32:
         origin = refs.units[0].double() - refs.centered[0]
         a, b = anchors.units - origin, refs.units - origin
         squares = xp.row_dot(a, a)
         exact = torch.addmm(xp.row_dot(b, b).T, a, b.T, alpha=-2.0).add_(squares)
-        near = _near_pairs(squared.copy_(exact), squares.float() * _NEAR_IN_FLOAT64, pairs)
+        near = _near_pairs(squared.copy_(exact), squares.numpy() * _NEAR_IN_FLOAT64, pairs)
     step = max(squared.numel() // refs.units.shape[1], 64)
     for start in range(0, len(near), step):
         flat = near[start : start + step]
@@ -94,11 +94,11 @@ def _squared_distances(anchors: Vectors, refs: Vectors, pairs: Pairs) -> Tensor:
     return squared
 
 
-def _near_pairs(squared: Tensor, limits: Tensor, pairs: Pairs) -> np.ndarray:
+def _near_pairs(squared: Tensor, limits: np.ndarray, pairs: Pairs) -> np.ndarray:
     pairs.exclude_self(squared, FAR)
-    if not (squared.amin(1).numpy() < limits.numpy()[:, 0]).any():
+    if not (squared.amin(1).numpy() < limits[:, 0]).any():
         return np.empty(0, np.int64)
-    return np.flatnonzero(squared.numpy() < limits.numpy())
+    return np.flatnonzero(squared.numpy() < limits)
 
 
 def per_difference(plan: PairPlan, slopes: Tensor, distances: Tensor) -> Tensor:

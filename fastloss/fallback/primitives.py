@@ -1,5 +1,6 @@
 """Products, sorts and scatter, each in the way that is fastest and repeatable on its device."""
 
+import math
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fastloss.checks import Number
+from fastloss.formulas.geometry import divisor
 from fastloss.plans import accumulator
 
 _ONEDNN = torch.backends.mkldnn.is_available()
@@ -81,6 +83,15 @@ def sorted_rows(values: Tensor) -> tuple[Tensor, Tensor]:
         own.sort()
         list(sorting)
     return keys.view(torch.float32)[:, _HIGH_WORD::2].contiguous(), keys.bitwise_and_(2**32 - 1)
+
+
+def length_of(norm: Tensor, normalize: bool = True) -> Tensor:
+    """`divisor`, or without `normalize` 1 and NaN for what is not finite. Ordinary norms are their own divisors."""
+    if not normalize:
+        return (norm - norm).add_(1.0)
+    if on_host(norm) and norm.numel() and 1e-6 < (values := norm.numpy()).min() and values.max() < math.inf:
+        return norm
+    return divisor(norm)
 
 
 def as_tensor(value: Number, like: Tensor) -> Tensor:

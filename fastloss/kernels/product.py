@@ -1,4 +1,4 @@
-"""The forward product loop, which every sweep shares."""
+"""The forward product loop, which every sweep shares, and a guard for the backward ones."""
 
 import triton
 import triton.language as tl
@@ -41,3 +41,9 @@ def tile_product(
         left += STEP
         right += tl.full([], STEP, tl.int64) * weight[2]
     return dots, tl.sqrt_rn(tl.sum(squares, 1))
+
+
+@triton.jit
+def awaited(dots: tl.tensor, WAIT: tl.constexpr) -> tl.tensor:
+    """With WAIT, a use of the product that costs no arithmetic (the constant is -0.0), so that the loop waits for it."""
+    return tl.fma(dots, 1.0, tl.full([], -1e-50, tl.float32)) if WAIT else dots

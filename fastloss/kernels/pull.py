@@ -12,7 +12,8 @@ from torch import Tensor
 from fastloss.kernels.access import Strided, at, block, ceil_div, class_rows, strided, vectors, within
 from fastloss.kernels.chunk import partial_budget
 from fastloss.kernels.factors import LogitGradient, into_range
-from fastloss.kernels.tiles import CLASS_TILE, Tile, fitted, precision, tiles_for
+from fastloss.kernels.product import awaited
+from fastloss.kernels.tiles import CLASS_TILE, Tile, fitted, must_await, precision, tiles_for
 
 _PROGRAMS = 264  # two waves on the largest cards
 
@@ -41,6 +42,7 @@ def pull_kernel(
     FEATURES: tl.constexpr,
     STEP: tl.constexpr,
     PRECISION: tl.constexpr,
+    WAIT: tl.constexpr,
 ) -> None:
     # Programs of one split run side by side, and share their loads through L2.
     feature_blocks, row_blocks = (D + FEATURES - 1) // FEATURES, tl.cdiv(batch, ROWS)
@@ -89,7 +91,7 @@ def pull_kernel(
         else:
             w_pointers = at(weight, ids[:, None], features[None, :])
         w = tl.load(w_pointers, valid[:, None] & within(features, D, FEATURES)[None, :], 0.0)
-        pulled = tl.dot(gradient.to(PRODUCT), w.to(PRODUCT), pulled, input_precision=PRECISION)
+        pulled = awaited(tl.dot(gradient.to(PRODUCT), w.to(PRODUCT), pulled, input_precision=PRECISION), WAIT)
 
     own = split.to(tl.int64) * batch + rows
     pointers, inside = (
@@ -145,6 +147,7 @@ def pull(
         *(strided(gradient.row_peaks), vectors(weight), classes, column_factors, partials, sums),
         *(batch, len(weight if classes is None else classes), splits, features, gradient.direct, gradient.transposed),
         *(_TRITON_DTYPES[product], CLASS_TILE, shape.rows, shape.columns, shape.step, arithmetic or precision(product)),
+        WAIT=must_await(partials),
         **shape.options,
     )
 

@@ -14,7 +14,8 @@ from fastloss.kernels import xp
 from fastloss.kernels.access import Strided, at, block, ceil_div, class_rows, strided, vectors, within
 from fastloss.kernels.factors import LogitGradient, into_range
 from fastloss.kernels.lowering import lowered
-from fastloss.kernels.tiles import CLASS_TILE, fitted, precision, tiles_for
+from fastloss.kernels.product import awaited
+from fastloss.kernels.tiles import CLASS_TILE, fitted, must_await, precision, tiles_for
 
 tangent = lowered(geometry.tangent)
 
@@ -77,6 +78,7 @@ def push_kernel(
     PART: tl.constexpr,
     STEP: tl.constexpr,
     PRECISION: tl.constexpr,
+    WAIT: tl.constexpr,
 ) -> None:
     slots, tile = block(tl.program_id(0), CLASSES), (tl.program_id(0) // (TILE // CLASSES)).to(tl.int64)
     out_rows, out_valid = class_rows(out_classes, slots, count)
@@ -112,7 +114,7 @@ def push_kernel(
                     x = tl.load(
                         x_block + (lanes[:, None] * D + features), live[:, None] & within(features, D, BLOCK), 0.0
                     )
-                    added += (tl.dot(gradient.to(x.dtype), x, pushed[part], input_precision=PRECISION),)
+                    added += (awaited(tl.dot(gradient.to(x.dtype), x, pushed[part], input_precision=PRECISION), WAIT),)
                 pushed = added
                 kept += kept_step
                 x_block += STEP * D
@@ -167,5 +169,6 @@ def push(
         *(gradient.tile_peaks, operand, row_factors, vectors(weight), weight_classes, norms[0], norms[1]),
         *(vectors(d_weight), strided(d_bias), out_classes, batch, count, features, normalize, CLASS_TILE),
         *(shape.rows, columns // part, part, shape.step, precision(operand.dtype)),
+        WAIT=must_await(operand),
         **shape.options,
     )

@@ -83,6 +83,14 @@ def converts_in_pipeline(like: Tensor) -> bool:
     return capability(like) // 10 in (9, 10)
 
 
+def must_await(like: Tensor) -> bool:
+    """Whether a loop must wait for each product whose left operand it computes.
+
+    For Hopper, ptxas before 13.3 lets the next round overwrite registers that `wgmma` is still reading.
+    """
+    return capability(like) // 10 == 9
+
+
 def fitted(size: int, length: int) -> int:
     """A tile side no longer than a constant `length` needs, and no shorter than tensor cores take."""
     return min(size, max(triton.next_power_of_2(length), 16))
@@ -106,7 +114,9 @@ class RowBlock(NamedTuple):
 
     @property
     def options(self) -> dict[str, int]:
-        return {"ROWS": self.rows, "FEATURES": self.features, "num_warps": self.warps, "maxnreg": 255}
+        # A fused multiply-add inside a row's sum would leave its lanes an ulp apart, and then scaled differently.
+        launch = {"num_warps": self.warps, "maxnreg": 255, "enable_fp_fusion": False}
+        return {"ROWS": self.rows, "FEATURES": self.features} | launch
 
 
 @cache

@@ -88,7 +88,7 @@ def _across_ranks(
         if vectors is None or ref_labels is None:
             return [own_labels, x, own_labels, torch.arange(len(x), device=x.device)]
         own = torch.full_like(own_labels, -1) if own is None else own.long()
-        checks.require((own >= -1) & (own < len(vectors)), checks.BAD_SELF_INDEX)
+        checks.self_index(own, len(vectors))
         return [own_labels, vectors, ref_labels.long(), own]
 
     (own_labels, vectors, ref_labels, own), (_, rows, label_rows, _) = exchange.agree(group, checked)
