@@ -18,6 +18,7 @@ from support.ranks import Ranks
 
 def pytest_addoption(parser):
     parser.addoption("--architectures", default="89,90", help="compute capabilities to compile the kernels for")
+    parser.addoption("--widths", default="512", help="embedding sizes at which sm_80 and sm_90 must not spill")
 
 
 def pytest_generate_tests(metafunc):

@@ -15,12 +15,12 @@ pytestmark = needs_triton
 TESTS = Path(__file__).parent
 
 
-def builds(architecture, family):
+def builds(architecture, family, widths="512"):
     from support.audit import SHARED_MEMORY_KB
 
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     environment["PYTHONPATH"] = os.pathsep.join([str(TESTS.parent), str(TESTS)])
-    command = [sys.executable, "-m", "support.compile_variants", str(architecture), family]
+    command = [sys.executable, "-m", "support.compile_variants", str(architecture), family, widths]
     found = [json.loads(line) for line in subprocess.check_output(command, env=environment).splitlines()]
     assert found
     assert not [build for build in found if build["shared_kb"] > SHARED_MEMORY_KB[architecture]]
@@ -29,11 +29,12 @@ def builds(architecture, family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["heads", "pairs"])
-def test_variants_compile(architecture, family):
-    found = builds(architecture, family)
+@pytest.mark.parametrize("family", ["heads", "pairs", "modules"])
+def test_variants_compile(architecture, family, pytestconfig):
+    may_spill = architecture not in (80, 90)
+    found = builds(architecture, family, "512" if may_spill else pytestconfig.getoption("widths"))
     assert any(build["matrix"] != "-" for build in found)
-    if architecture in (80, 90):
+    if not may_spill:
         assert not [build for build in found if build["spill_bytes"] and build["features"] in (128, 512)]
 
 

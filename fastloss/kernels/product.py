@@ -45,5 +45,5 @@ def tile_product(
 
 @triton.jit
 def awaited(dots: tl.tensor, WAIT: tl.constexpr) -> tl.tensor:
-    """With WAIT, a use of the product that costs no arithmetic (the constant is -0.0), so that the loop waits for it."""
+    """With WAIT, a use of the product, so that the loop waits for it. The constant is -0.0, so it is free."""
     return tl.fma(dots, 1.0, tl.full([], -1e-50, tl.float32)) if WAIT else dots

@@ -169,6 +169,7 @@ def push(
         *(gradient.tile_peaks, operand, row_factors, vectors(weight), weight_classes, norms[0], norms[1]),
         *(vectors(d_weight), strided(d_bias), out_classes, batch, count, features, normalize, CLASS_TILE),
         *(shape.rows, columns // part, part, shape.step, precision(operand.dtype)),
+        maxnreg=255,  # or ptxas may spill to stay within 128
         WAIT=must_await(operand),
         **shape.options,
     )

@@ -25,7 +25,7 @@ class Tile(NamedTuple):
 
     @property
     def options(self) -> dict[str, int]:
-        return {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": min(2048 // self.warps, 255)}
+        return {"num_warps": self.warps, "num_stages": self.stages}
 
 
 class Tiles(NamedTuple):
