@@ -26,9 +26,9 @@ lint: .venv/ready
 	.venv/bin/mypy
 
 .venv-demo/ready: PACKAGES = -e '.[demo]'
-.venv/ready: PACKAGES = -e '.[test]'
+.venv/ready: PACKAGES = -e '.[demo,pml,test]'
 # Triton 3.6's interpreter needs the older NumPy.
-.venv-oldest/ready: PACKAGES = -e '.[test]' 'torch==2.11.*' 'numpy<2.4'
+.venv-oldest/ready: PACKAGES = -e '.[demo,pml,test]' 'torch==2.11.*' 'numpy<2.4'
 
 %/ready: $(BUILD_FILES)
 	$(PYTHON) -m venv $*

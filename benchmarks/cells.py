@@ -83,7 +83,8 @@ SUITES: dict[str, list[Cell]] = {
         ),
         Cell("multi_similarity", 512, 128, refs=60_000, without=("pml",)),
     ],
-    "small": [Cell(loss, **_sizes(loss, small=True), every_interface=True) for loss in HEADS + PAIRS],
+    "small": [Cell(loss, **_sizes(loss, small=True), every_interface=True) for loss in HEADS + PAIRS]
+    + [Cell("npair", 64, 128, group=2, every_interface=True)],
     "modes": [
         *(Cell(loss, **_sizes(loss), dtype="bf16", without=("compiled", *_cubic(loss))) for loss in HEADS + PAIRS),
         *(Cell(loss, **_sizes(loss), train=False, without=("compiled", *_cubic(loss))) for loss in HEADS + PAIRS),

@@ -46,6 +46,7 @@ def test_part_of_the_exponentials_kept():
         (1, 2, 2, torch.float32),
         (3, 129, 3, torch.bfloat16),
         (150, 700, 17, torch.float32),
+        (7, 320, 128, torch.bfloat16),
         (130, 260, 300, torch.float32),
         (130, 520, 512, torch.bfloat16),
         (9, 140, 520, torch.float16),

@@ -72,6 +72,13 @@ def test_unused_classes_stay(backend, name, optimizer):
     assert torch.equal((head.weight != before).any(1).nonzero()[:, 0], used)
 
 
+def test_autograd_does_not_copy_a_sparse_gradient():
+    head, made = nn.ArcFace(20, 8, sample_rate=0.5, sparse_grad=True), []
+    head.weight.register_hook(lambda gradient: made.append(gradient._values().data_ptr()))
+    head(*batch()).backward()
+    assert made == [head.weight.grad._values().data_ptr()]
+
+
 def test_grad_scaler_skips_a_sparse_overflow():
     head = nn.ArcFace(20, 8, sample_rate=0.5, sparse_grad=True)
     optimizer, before = SparseSGD(head.parameters(), 0.1, 0.9), head.weight.detach().clone()

@@ -96,6 +96,7 @@ def test_bank_resumes_and_only_training_moves_it():
     x, labels = batch()
     assert bank(x, labels) == resumed(x, labels)
     first.backward()  # the queue has moved on since
+    assert resumed(*batch(device="meta")).is_meta
 
 
 def test_bank_drops_an_overflow():

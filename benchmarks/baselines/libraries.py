@@ -34,8 +34,9 @@ def pml_pair(cell: Cell, losses: ModuleType, miners: ModuleType) -> tuple[torch.
         return losses.SubCenterArcFaceLoss(num_classes=cell.classes, embedding_size=cell.features), None
     if cell.function in _PML_HEADS:
         return getattr(losses, _PML_HEADS[cell.function])(cell.classes, cell.features), None
-    # Its N-pair loss keeps one pair of each class, which is the same job only in groups of two.
-    if cell.function not in _PML_PAIRS or cell.mining == "nearest_semihard" or cell.function == "npair":
+    # Its N-pair loss keeps one pair of each class, so it is a peer only in groups of two.
+    other_job = cell.mining == "nearest_semihard" or (cell.function == "npair" and cell.group != 2)
+    if cell.function not in _PML_PAIRS or other_job:
         return None
     miner = miners.MultiSimilarityMiner() if cell.function == "multi_similarity" else None
     if cell.mining in ("hard", "semihard"):

@@ -100,4 +100,5 @@ def needs_grad(value: object) -> bool:
 
 def sparse_rows(rows: Tensor, values: Tensor, like: Tensor, *, distinct: bool) -> Tensor:
     """A gradient for `like` that holds only these rows."""
-    return torch.sparse_coo_tensor(rows[None], values, like.shape, is_coalesced=distinct, check_invariants=False)
+    rows = rows[None].clone()  # autograd copies the values too, unless nothing else holds the indices
+    return torch.sparse_coo_tensor(rows, values, like.shape, is_coalesced=distinct, check_invariants=False)

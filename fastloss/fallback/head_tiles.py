@@ -5,7 +5,7 @@ in base 2, because `exp2` is four times as fast as `exp` on CPU.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -59,6 +59,21 @@ def column_factors(tile: Tile, normalize: bool) -> Tensor:
     return length_of(xp.row_norm(tile.weight), normalize).reciprocal_()
 
 
+def _folded(tile: Tensor) -> tuple[Tensor, int]:
+    """A view with several classes a row, and how many. Short rows of odd length would not be vectorised."""
+    classes, batch = tile.shape
+    folds = 16 if batch % 16 and batch < 256 <= classes and classes % 16 == 0 else 1
+    return tile.view(-1, folds * batch) if folds > 1 else tile, folds
+
+
+def _repeated(by_row: Tensor, folds: int) -> Tensor:
+    return by_row.repeat(folds) if folds > 1 else by_row
+
+
+def _over_classes(reduce: Callable[[Tensor, int], Tensor], wide: Tensor, folds: int) -> Tensor:
+    return reduce(reduce(wide, 0).view(folds, -1), 0) if folds > 1 else reduce(wide, 0)
+
+
 class Sweep:
     """The logits of one batch against tile after tile."""
 
@@ -93,13 +108,14 @@ class Sweep:
         local = (self.slots - tile.span.start)[None]
         index = local.clamp(0, len(logits) - 1)
         logits.scatter_(0, index, logits.gather(0, index).masked_fill_(index == local, -math.inf))
-        offset = total = logits.amax(0).clamp_(min=torch.finfo(logits.dtype).min)
+        wide, folds = _folded(logits)
+        offset = total = _over_classes(torch.amax, wide, folds).clamp_(min=torch.finfo(logits.dtype).min)
         if self.plan.smooth:
             total = logits.nan_to_num(math.nan, neginf=0.0).sum(0)
             present = xp.above(logits, -math.inf)[:, None]
             winners = present if winners is None else winners.mul_(present)
-        kept = logits.sub_(offset).exp2_()
-        sums = kept.sum(0)
+        wide.sub_(_repeated(offset, folds)).exp2_()
+        kept, sums = logits, _over_classes(torch.sum, wide, folds)
         if winners is not None and self.plan.smooth:
             kept = torch.lerp(kept.new_full((), EXCLUDED), kept[:, None], winners).flatten(0, 1)
         elif winners is not None:
@@ -110,6 +126,8 @@ class Sweep:
 def logit_gradient(kept: Tensor, factor: Tensor, shift: Tensor | None) -> Tensor:
     """[T * K, B] from the kept exponentials, a factor for each row and smoothing's constant."""
     if shift is None:
-        return kept * factor if kept.dtype == factor.dtype else kept.to(factor.dtype).mul_(factor)
+        (wide, folds), exact = _folded(kept), factor.dtype
+        factor = _repeated(factor, folds)
+        return (wide * factor if wide.dtype == exact else wide.to(exact).mul_(factor)).view_as(kept)
     kept = kept.to(factor.dtype)
     return torch.addcmul(shift, kept, factor).mul_(xp.above(kept, EXCLUDED))

@@ -15,7 +15,7 @@ from fastloss.nn.pairs import PairLoss
 class MemoryBank(nn.Module):
     """Compares each batch with the last `size` embeddings, its own among them, which carry no gradient.
 
-    In `eval()` the queue stays as it is. It takes its width and device from the first batch.
+    In `eval()` the queue stays as it is. It takes its width from the first batch, and follows the batches' device.
     """
 
     embeddings: Tensor
@@ -45,13 +45,14 @@ class MemoryBank(nn.Module):
         labels, (batch, features) = checks.labels("labels", labels, x).long(), x.shape
         if batch > self.size:
             raise ValueError(f"x must have at most the bank's size, {self.size} rows, got {batch}")
-        if not self.embeddings.shape[1]:
+        if not self.embeddings.shape[1] or self.embeddings.device != x.device:
             with torch.inference_mode(False):  # a first batch in validation must not freeze the buffers
-                dtype = torch.promote_types(x.dtype, torch.float32)
-                self.embeddings = x.new_zeros((self.size, features), dtype=dtype)
-                self.labels, self.filled, self.position = (
-                    t.to(x.device) for t in (self.labels, self.filled, self.position)
-                )
+                if not self.embeddings.shape[1]:
+                    self.embeddings = x.new_zeros(
+                        (self.size, features), dtype=torch.promote_types(x.dtype, torch.float32)
+                    )
+                for name in ("embeddings", "labels", "filled", "position"):
+                    setattr(self, name, getattr(self, name).to(x.device))
         checks.vectors("the bank's queue", self.embeddings, x)
 
         advance = advances(self)
