@@ -80,7 +80,7 @@ def test_a_step_uses_its_sample(backend, module, options, size, sparse):
     x, labels = batch(size, backend.device)
     ids = head.sampled_classes(labels)
     wanted = whole(x, labels, classes=ids)
-    with backend.audited() if not sparse else torch.enable_grad():
+    with torch.enable_grad() if sparse and size > 10 else backend.audited():  # dropping the padding waits
         found = head(x, labels)
         gradients = torch.autograd.grad(found, [x, *head.parameters()])
     exact = torch.autograd.grad(wanted, [x, *whole.parameters()])

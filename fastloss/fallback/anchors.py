@@ -23,7 +23,7 @@ def blocking(plan: PairPlan, x: Tensor, count: int) -> tuple[int, int]:
     row_bytes = _TEMPORARIES * width * exact
     size = max(min(max(tile_elements(x) // width, _MIN_ROWS), plan.workspace // 2 // row_bytes), 1)
     if not plan.keeps or plan.mining == "batch_hard":
-        return size, x.shape[0] * plan.keeps
+        return size, x.shape[0] if plan.keeps else 0
     blocks = max(plan.workspace - size * row_bytes, 0) // (size * max(count, 1) * exact)
     return size, min(blocks * size, x.shape[0])
 

@@ -35,7 +35,7 @@ class Vectors(NamedTuple):
 
 def allocate_vectors(plan: PairPlan, like: Tensor, count: int) -> Vectors:
     features, distance, exact = like.shape[1], plan.measure != "dot", accumulator(plan.product)
-    widths = (features, 1, features * distance, int(distance), int(plan.measure == "cosine"))
+    widths = (features, 1, features if distance else 0, int(distance), int(plan.measure == "cosine"))
     return Vectors(*(like.new_empty((count, width), dtype=exact) for width in widths))
 
 

@@ -18,7 +18,7 @@ def allocate_pair_forward(plan: PairPlan, x: Tensor, refs: Tensor | None, *_: ob
     return [
         *outputs.pair_results(plan, x),
         pages.warm(x.new_empty((blocking(plan, x, count)[1], 2 if sparse else count), dtype=exact)),
-        x.new_empty((x.shape[0] * sparse, 2), dtype=torch.int64),  # batch-hard's picks
+        x.new_empty((x.shape[0] if sparse else 0, 2), dtype=torch.int64),  # batch-hard's picks
         x.new_empty(count, dtype=torch.int64),  # the refs' labels
         x.new_empty(x.shape[1], dtype=exact),  # the pivot
         *allocate_vectors(plan, x, count),

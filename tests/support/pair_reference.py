@@ -23,8 +23,8 @@ def _setting(x, labels, normalize, refs=None, ref_labels=None, self_index=None, 
 def distances(a, b, kind):
     if kind == "cosine":
         return 1 - (unit(a)[:, None] * unit(b)).sum(2)
-    if kind == "squared":
-        return (a[:, None] - b).square().sum(2)
+    if kind == "squared":  # exact on a grid of integers, where squaring a root is not
+        return a.square().sum(1, keepdim=True) + b.square().sum(1) - 2 * a @ b.T
     return torch.cdist(a, b, compute_mode="donot_use_mm_for_euclid_dist")
 
 
