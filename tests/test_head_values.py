@@ -58,6 +58,16 @@ def test_ragged_sizes(backend, batch, classes, features, dtype):
     assert_matches(backend, "arcface", head_inputs(HEADS["arcface"], dtype, batch, classes, features), dtype)
 
 
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+@pytest.mark.parametrize("name", ["arcface", "arcface-everything", "softmax-bias", "margin-logits"])
+def test_large_transposed_weights_on_the_cpu(name, dtype):
+    variant = HEADS[name]
+    arguments = head_inputs(variant, dtype, 24, 5000, 256)
+    arguments["W"] = arguments["W"].detach().movedim(-1, 0).contiguous().movedim(0, -1).requires_grad_()
+    with running_on("torch") as backend:
+        assert_matches(backend, variant.loss, arguments, dtype)
+
+
 def test_more_tiles_than_one_merge_step(backend):
     assert_matches(backend, "arcface", head_inputs(HEADS["arcface-stats"], batch=3, classes=17000, features=4))
 

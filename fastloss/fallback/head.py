@@ -182,7 +182,7 @@ def head_backward(
         d_bias.zero_()
     for tile in tiles(weight, classes, tiling(plan, x, weight, classes)[0], x.dtype):
         columns = slice(tile.span.start * centers, tile.span.stop * centers)
-        factor = factors[columns]
+        factor, by_columns = factors[columns], tile.weight.stride(1) != 1  # [D, C] weights keep their layout
         if plan.matrix:
             assert d_matrix is not None
             gradient = d_matrix[:, tile.span].T.to(x.dtype, copy=True, memory_format=torch.contiguous_format)
@@ -196,9 +196,9 @@ def head_backward(
             _store(d_bias, tile, gradient.sum(1), scattered)
         gradient = (gradient.mul_(factor) if plan.normalize_weight else gradient).to(narrow)
         if plan.need_x:
-            pulled += product(gradient.T, tile.weight.to(narrow))
+            own = tile.weight.to(narrow)
+            pulled += product(own.T, gradient).T if by_columns else product(gradient.T, own)
         if plan.need_weight:
-            by_columns = tile.weight.stride(1) != 1  # weights stored [D, C] get their gradient in that layout
             pushed = product(operand.T, gradient.T).T if by_columns else product(gradient, operand)
             in_place = not scattered and d_weight.dtype == x.dtype and (weight.dim() == 2 or d_weight.is_contiguous())
             pushed = d_weight[tile.span].flatten(0, -2).copy_(pushed) if in_place else pushed.to(x.dtype)

@@ -49,6 +49,8 @@ def tiles(weight: Tensor, classes: Tensor | None, size: int, dtype: torch.dtype)
         span = slice(start, min(start + size, count))
         tile = Tile(number, span, None if classes is None else classes[span], weight)
         rows = tile.rows_of(weight).reshape(-1, weight.shape[-1]).to(dtype)
+        if rows.stride(1) != 1:  # stored [D, C]: gather its scattered pieces once, without transposing them
+            rows = rows.T.contiguous().T
         if tile.ids is not None and (not rows.is_cpu or tile.ids.min() < 0):
             rows.view(len(tile.ids), -1).masked_fill_(tile.ids[:, None] < 0, 0.0)
         yield tile._replace(weight=rows)
@@ -84,7 +86,7 @@ class Sweep:
 
     def logits(self, tile: Tile, factors: Tensor) -> tuple[Tensor, Tensor | None]:
         """[T, B] logits, and with sub-centers a [T, K, B] mask of ones at each winner."""
-        logits, winners = product(tile.weight, self.operand).mul_(factors), None
+        logits, winners = product(tile.weight, self.operand).contiguous().mul_(factors), None
         count = tile.span.stop - tile.span.start
         if len(logits) > count:
             winners = logits.view(count, len(logits) // count, -1)

@@ -32,6 +32,8 @@ def on_host(tensor: Tensor) -> bool:
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """a @ b + bias. In float32 oneDNN is twice as fast as `mm` on AMD processors."""
     large = a.shape[0] * b.numel() >= _ONEDNN_MIN_WORK and min(a.shape) >= 8
+    if large and bias is None and not a.is_contiguous() and b.shape[1] * sum(a.shape) < a.numel():
+        return product(b.T.contiguous(), a.T).T  # b and the result are less to transpose than a
     large = large and (a.is_contiguous() or b.shape[1] >= _WORTH_A_TRANSPOSITION)
     if not (large and _ONEDNN and a.is_cpu and a.dtype == torch.float32):
         return a @ b if bias is None else torch.addmm(bias, a, b)
