@@ -32,5 +32,5 @@ lint: .venv/ready
 
 %/ready: $(BUILD_FILES)
 	$(PYTHON) -m venv $*
-	$*/bin/pip install --quiet --no-compile $(PACKAGES)
+	$*/bin/pip install --quiet $(PACKAGES)
 	touch $@

@@ -147,11 +147,9 @@ def _tune(kernel: str, cell: Cell, device: torch.device) -> dict:
 
     wide, architecture = cell.dtype == "fp32", tiles.capability(torch.empty(0, device=device))
     table = list(tiles.TABLE.get(architecture, tiles.TABLE[89]))
-    current, step, times = (
-        getattr(table[wide], kernel),
-        contenders.step(cell, contenders.calls(cell, device)["function"]),
-        {},
-    )
+    current = getattr(table[wide], kernel)
+    step = contenders.step(cell, contenders.calls(cell, device)["function"])
+    times = {}
     changes = [{}, {"stages": current.stages + 1}, {"step": current.step * 2}, {"step": max(current.step // 2, 16)}]
     changes += [{"warps": 4}, {"rows": 192 - current.rows}, *[{"columns": current.columns // 2}] * (kernel != "sweep")]
     for change in changes:

@@ -77,6 +77,13 @@ def blocks() -> dict[str, str]:
             for name in row["ms"]
         ),
     )
+    found["scale"] = table(
+        ["Loss", "Shape", "ms", "Beyond gradients, MiB", "Limit, MiB"],
+        (
+            [row["loss"], row["shape"], _ms(row, "function"), row["peak_mib"]["function"], row["limit_mib"]]
+            for row in rows["scale"]
+        ),
+    )
     found["triton"] = table(
         ["Loss", "Launches", "Products", "KB a class", "Python ms"],
         (

@@ -10,11 +10,12 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import contenders, steps
+from benchmarks import contenders, scale, steps
 from benchmarks.cells import SUITES, Cell
 from fastloss import measure
 
 RESULTS = Path(__file__).parent / "results"
+_OTHER_SUITES = {"steps": steps.rows, "scale": scale.rows}
 _PACKAGES = ("torch", "triton", "numpy", "pytorch-metric-learning", "sentence-transformers")
 
 
@@ -64,7 +65,7 @@ def summary(row: dict) -> str:
 
 
 def main() -> None:
-    names = [*SUITES, "steps"]
+    names = [*SUITES, *_OTHER_SUITES]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{', '.join(names)}; all by default")
     parser.add_argument("--match", default="", help="only cells whose name has this pattern; nothing is saved")
@@ -76,8 +77,9 @@ def main() -> None:
     path = RESULTS / f"{device.type}.json"
     for suite in options.suites or names:
         cells = [cell for cell in SUITES.get(suite, ()) if re.search(options.match, f"{cell.loss}, {cell.shape}")]
-        rows = []
-        for row in steps.rows(device) if suite == "steps" else (measured(c, device, options.rounds) for c in cells):
+        timings = (measured(cell, device, options.rounds) for cell in cells)
+        rows, source = [], _OTHER_SUITES[suite](device) if suite in _OTHER_SUITES else timings
+        for row in source:
             print(summary(row), flush=True)
             rows.append(row)
         every_row += [row for row in rows if "cell" in row]

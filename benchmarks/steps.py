@@ -44,10 +44,8 @@ def _step(kind: str, case: Training, device: torch.device) -> tuple[measure.Step
             head = fastloss.nn.CosFace(
                 case.classes, case.features, margin=0.4, sample_rate=case.rate, sparse_grad=sparse
             )
-        x, labels = (
-            torch.randn(case.batch, case.features, requires_grad=True),
-            torch.randint(case.classes, (case.batch,)),
-        )
+        x = torch.randn(case.batch, case.features, requires_grad=True)
+        labels = torch.randint(case.classes, (case.batch,))
     kinds: dict[bool, Callable] = {True: fastloss.optim.SparseSGD, False: torch.optim.SGD}
     optimizer = kinds[sparse](head.parameters(), 0.1, 0.9, weight_decay=5e-4)
 

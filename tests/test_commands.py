@@ -10,7 +10,7 @@ import pytest
 import torch
 from PIL import Image
 
-from benchmarks import contenders, run, steps
+from benchmarks import contenders, run, scale, steps
 from benchmarks.baselines import pairs
 from benchmarks.cells import HEADS, PAIRS, TRIPLETS, Cell
 from examples import train
@@ -87,6 +87,7 @@ def test_a_benchmark_row():
     row = run.measured(Cell("cosface", 4, 8, 10, every_interface=True), CPU, rounds=1)
     assert row["ms"].keys() == row["peak_mib"].keys() == {"function", "module", "drop-in", "eager", "pml"}
     assert run.fastest_peer(row)[0] in ("eager", "pml")
+    assert scale.measured(Cell("circle", 8, 4), 2**20, CPU)["limit_mib"] == 1
     assert steps.sampler(1000, 100, CPU)["ms"]["plain"] > 0
 
 

@@ -94,10 +94,8 @@ def pull_kernel(
         pulled = awaited(tl.dot(gradient.to(PRODUCT), w.to(PRODUCT), pulled, input_precision=PRECISION), WAIT)
 
     own = split.to(tl.int64) * batch + rows
-    pointers, inside = (
-        partials + own[:, None] * D + features[None, :],
-        row_valid[:, None] & within(features, D, FEATURES)[None, :],
-    )
+    pointers = partials + own[:, None] * D + features[None, :]
+    inside = row_valid[:, None] & within(features, D, FEATURES)[None, :]
     tl.store(pointers, pulled * outward[:, None], inside)
     if sums is not None:
         tl.store(sums + own, summed, row_valid & (feature_block == 0))

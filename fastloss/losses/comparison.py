@@ -99,9 +99,9 @@ def _across_ranks(
         value = exchange.summed(value, group)
     if reduction == "mean":
         value = value / exchange.reduced(terms[2].sum(), group).clamp(min=1.0)
-    return value, exchange.reduced(kinds.sum(1, keepdim=True), group) if isinstance(
-        loss, Triplets
-    ) and loss.stats else kinds
+    if isinstance(loss, Triplets) and loss.stats:
+        kinds = exchange.reduced(kinds.sum(1, keepdim=True), group)
+    return value, kinds
 
 
 def _checked(refs: Refs, x: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
@@ -128,9 +128,9 @@ def run(
     active: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Call the engine on checked arguments. Without labels, the anchors are class proxies."""
-    proxies = labels is None and refs is not None
-    first, second = (refs, x) if proxies else (x, x if refs is None else refs)
-    product = product_dtype(first, second, allow_half=loss.measure == "dot")  # type: ignore[arg-type]
+    proxies, others = labels is None, x if refs is None else refs
+    embeddings, weights = (others, x) if proxies else (x, others)
+    product = product_dtype(embeddings, weights, allow_half=loss.measure == "dot")
     if isinstance(loss, Pooled):
         numbers = (*loss.numbers, *(0.0,) * (3 - len(loss.numbers)), 0.0 if loss.epsilon is None else loss.epsilon)
         formulas = (loss.positive.__name__, loss.negative.__name__, loss.combine.__name__)
