@@ -11,6 +11,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 
 import fastloss
@@ -50,7 +51,7 @@ def counted(name: str) -> dict:
 
     (loss, batch, features, _), logs = CASES[name], []
     for step in map(partial(_step, name, device="cpu"), (256, 128) if loss == "arcface" else (128,)):
-        with interpreted() as log:
+        with interpreted() as log, np.errstate(all="ignore"):
             step()
         logs.append(log)
     row = {"launches": len(log.launches), "products": log.total("flops") / (2 * batch * 128 * features)}
