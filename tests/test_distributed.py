@@ -280,6 +280,26 @@ def test_sampling_resumes_exactly(pools, tmp_path):
     assert torch.equal(*(fastloss.distributed.export_weight(tmp_path / run) for run in ("broken", "whole")))
 
 
+def bank_resumes(folder):
+    banks = [nn.MemoryBank(nn.Circle(), 8) for _ in range(3)]
+    for bank, rank in zip(banks, (0, dist.get_rank()), strict=False):
+        bank(torch.full((2 + rank, 3), 1.0 + rank), [rank] * (2 + rank))
+    fastloss.distributed.save(folder, bank=banks[1])
+    fastloss.distributed.load(folder, bank=banks[2])
+    torch.testing.assert_close(banks[2].state_dict(), banks[0].state_dict())
+
+
+def test_a_new_bank_resumes_with_one_ranks_whole_queue(pools, tmp_path):
+    pools[2].run(bank_resumes, tmp_path)
+
+
+def test_nothing_saved_is_dropped_silently(tmp_path):
+    fastloss.distributed.save(tmp_path, head=nn.Softmax(CLASSES, 8, bias=True, sample_rate=0.5))
+    fastloss.distributed.load(tmp_path, head=nn.Softmax(CLASSES, 8, bias=True))
+    with pytest.raises(ValueError, match=r"no place for the checkpoint's 'head\.bias'"):
+        fastloss.distributed.load(tmp_path, head=nn.Softmax(CLASSES, 8))
+
+
 def test_an_interrupted_save_leaves_the_last_checkpoint(tmp_path):
     head = nn.ArcFace(CLASSES, 8)
     (tmp_path / "notes").mkdir()

@@ -89,7 +89,22 @@ def write(folder: Path, items: dict[str, Any]) -> None:
             flat[f"{name}.state_dict"] = item.state_dict()
         else:
             flat[_VALUES][name] = item
-    dcp.save(flat, checkpoint_id=folder, planner=dcp.DefaultSavePlanner(**_AS_GIVEN))
+    # What is not sharded may still differ between ranks, as a queue does, and must then all come from one.
+    dcp.save(flat, checkpoint_id=folder, planner=dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True, **_AS_GIVEN))
+
+
+def _room_for_module(name: str, entries: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
+    """Its own tensors, but for a memory bank that has yet to learn its width. Sampling may start or stop."""
+    for key in stored.keys() - entries.keys():
+        if key.startswith(f"{name}.") and not key.endswith(".sampler_state"):
+            raise ValueError(f"{name} has no place for the checkpoint's {key!r}")
+    return {
+        key: value.new_empty(stored[key].size)
+        if key in stored and type(value) is Tensor and not value.numel()
+        else value
+        for key, value in entries.items()
+        if key in stored or not key.endswith(".sampler_state")
+    }
 
 
 def _room_for(stored: Any, parameter: Tensor) -> Any:
@@ -114,8 +129,7 @@ def read(folder: Path, items: dict[str, Any]) -> dict[str, Any]:
     modules = {name: get_model_state_dict(item) for name, item in items.items() if isinstance(item, nn.Module)}
     for name, item in items.items():
         if name in modules:
-            entries = _module_entries(name, modules[name]).items()
-            flat |= {key: value for key, value in entries if key in stored or not key.endswith(".sampler_state")}
+            flat |= _room_for_module(name, _module_entries(name, modules[name]), stored)
         elif isinstance(item, torch.optim.Optimizer):
             flat[f"{name}.param_groups"], parameters = None, dict(enumerate(_parameters(item)))
             for key in filter(lambda key: key.startswith(f"{name}.state."), stored):

@@ -18,7 +18,7 @@ from fastloss.outputs import class_count, with_centers
 from fastloss.plans import HeadPlan, accumulator
 
 EXCLUDED = -1.0  # stands for the exponential of a logit that label smoothing must not reach
-_TEMPORARIES = 8  # tile-sized tensors alive at once
+_TEMPORARIES = 16  # tile-sized tensors alive at once, and the gaps that the allocator leaves between them
 
 
 def tiling(plan: HeadPlan, x: Tensor, weight: Tensor, classes: Tensor | None) -> tuple[int, int]:
