@@ -76,5 +76,6 @@ def distances(measure: str, anchors: Vectors, refs: Vectors, diagonal: int, out:
         *(anchors.operand, anchors.units, strided(anchors.scalars)),
         *(vectors(refs.operand), refs.units, strided(refs.scalars), out, out.shape[1], batch, count, diagonal),
         *(features, measure, shape.rows, shape.columns, fitted(shape.step, features)),
+        maxnreg=255,  # or ptxas may spill to stay within 128
         **shape.options,
     )
