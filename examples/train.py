@@ -105,7 +105,7 @@ def draw(curve: list[float], cosines: Tensor, same: Tensor, title: str, path: Pa
     left.plot(curve)
     left.set(xlabel="step", ylabel="loss", title=title)
     for mask, name in ((~same, "different identities"), (same, "same identity")):
-        right.hist(cosines[mask].numpy(), 60, (-1, 1), density=True, alpha=0.6, label=name)
+        right.hist(cosines[mask].numpy(), 60, range=(-1, 1), density=True, alpha=0.6, label=name)
     right.set(xlabel="cosine, held-out image to training image", yticks=[])
     right.legend()
     path.parent.mkdir(parents=True, exist_ok=True)
