@@ -5,7 +5,6 @@ import math
 import re
 from unittest.mock import patch
 
-import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -15,6 +14,7 @@ import fastloss
 from fastloss import nn
 from fastloss.distributed import exchange
 from fastloss.optim import SparseSGD
+from support.backends import running_on
 
 CLASSES = 23
 each_backend = pytest.mark.parametrize("backend_name", ["torch", "triton"])
@@ -73,7 +73,7 @@ def head_equals_one_process(backend_name, name, sizes, wrapper):
         return value, tuple(stats)
 
     wanted, wanted_stats = step(backbone, head, slice(None), 1 / len(sizes), classes=torch.cat(used))
-    with fastloss.use_backend(backend_name), np.errstate(all="ignore"):
+    with running_on(backend_name):
         found, stats = step(model, sharded, rows, 1.0)
     close = {"rtol": 1e-4, "atol": 2e-5}
     torch.testing.assert_close(found, wanted[rows] if found.dim() else wanted, **close)
@@ -120,7 +120,7 @@ def pairs_equal_one_process(backend_name, name, sizes):
         return value, tuple(stats)
 
     wanted, wanted_stats = step(backbone, module(**options), slice(None), 1 / len(sizes))
-    with fastloss.use_backend(backend_name), np.errstate(all="ignore"):
+    with running_on(backend_name):
         found, stats = step(model, copy.deepcopy(module(process_group=dist.group.WORLD, **options)), rows, 1.0)
     torch.testing.assert_close((found, stats), (wanted[rows] if found.dim() else wanted, wanted_stats))
     for mine, full in zip(model.parameters(), backbone.parameters(), strict=True):
@@ -160,7 +160,7 @@ def bad_input_on_one_rank_stops_all():
             loss(x, labels if guilty else [0, 1])
     with pytest.raises(ValueError, match="same widths and dtypes"):
         head(x.double() if guilty else x, [0, 1])
-    with fastloss.use_backend("triton"), pytest.raises(RuntimeError, match="label is outside"):
+    with running_on("triton"), pytest.raises(RuntimeError, match="label is outside"):
         head(x, [0, -1] if guilty else [0, 1])
     assert head(x, [0, 1]).isfinite()
 

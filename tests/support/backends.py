@@ -1,6 +1,7 @@
 """Running a test's calls on one back end, on the device that suits it."""
 
 from contextlib import contextmanager, nullcontext
+from importlib import import_module
 from importlib.util import find_spec
 
 import numpy as np
@@ -54,5 +55,6 @@ class Backend:
 def running_on(name):
     if name == "triton":
         pytest.importorskip("triton")
+        import_module("support.interpreter")
     with fastloss.use_backend(name), np.errstate(all="ignore"):
         yield Backend(name)
