@@ -1,14 +1,16 @@
 """Both back ends against the float64 reference."""
 
 import math
+from unittest.mock import patch
 
 import pytest
 import torch
 
 import fastloss
-from support import reference
-from support.backends import running_on
+from support import pair_reference, reference
+from support.backends import HAS_GPU, running_on
 from support.compare import DTYPES, assert_matches, differentiate, errors, place, relative_error, under
+from support.pair_variants import PAIRS, pair_inputs
 from support.variants import HEADS, Variant, head_inputs
 
 LOSSES = ["softmax", "lsoftmax", "sphereface", "cosface", "arcface"]
@@ -155,3 +157,14 @@ def test_smoothing_is_pytorchs(backend):
     logits = fastloss.margin_logits(x, W, labels, m2=0.5)
     wanted = torch.nn.functional.cross_entropy(logits, labels, label_smoothing=0.3)
     torch.testing.assert_close(fastloss.arcface(x, W, labels, label_smoothing=0.3), wanted)
+
+
+@pytest.mark.skipif(HAS_GPU, reason="a GPU takes its own tile shapes")
+@pytest.mark.parametrize("capability", [89, 100])
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+def test_other_architectures_tile_shapes(capability, dtype):
+    """The interpreter otherwise takes sm_90's. sm_80 and sm_120 have sm_89's."""
+    with running_on("triton") as backend, patch("fastloss.kernels.tiles._INTERPRETED", capability):
+        assert_matches(backend, "arcface", head_inputs(HEADS["arcface"], dtype, 70, 140, 264), dtype)
+        arguments = pair_inputs(PAIRS["circle-refs"], dtype, batch=9, features=136)
+        assert_matches(backend, "circle", arguments, dtype, dense=pair_reference.circle)
