@@ -118,12 +118,16 @@ def floats(name: str, value: object) -> None:
         raise TypeError(f"{name} must be float32, bfloat16, float16 or float64, got {value.dtype}")
 
 
+def _row_limit(name: str, value: Tensor) -> None:
+    if value.shape[0] > MAX_ROWS:
+        raise ValueError(f"{name} must have at most {MAX_ROWS} rows, got {value.shape[0]}")
+
+
 def embeddings(name: str, x: Tensor) -> None:
     floats(name, x)
     if x.dim() != 2 or x.shape[1] == 0:
         raise ValueError(f"{name} must have shape [B, D] with D >= 1, got {list(x.shape)}")
-    if x.shape[0] > MAX_ROWS:
-        raise ValueError(f"{name} must have at most {MAX_ROWS} rows, got {x.shape[0]}")
+    _row_limit(name, x)
 
 
 def vectors(name: str, value: Tensor, x: Tensor, *, at_least: int = 1, sub_centers: bool = False) -> None:
@@ -136,8 +140,7 @@ def vectors(name: str, value: Tensor, x: Tensor, *, at_least: int = 1, sub_cente
         raise ValueError(f"{name} must have shape {wanted}, got {list(value.shape)}{hint}")
     if value.shape[0] < at_least:
         raise ValueError(f"{name} must have at least {at_least} rows, got {value.shape[0]}")
-    if value.shape[0] > MAX_ROWS:
-        raise ValueError(f"{name} must have at most {MAX_ROWS} rows, got {value.shape[0]}")
+    _row_limit(name, value)
     same_device(name, value, x)
 
 

@@ -31,7 +31,7 @@ class _Center(torch.autograd.Function):
             classes, slots = target[live].unique(return_inverse=True)
             like = centers.new_empty((len(classes), centers.shape[1]))
             values = _center_backward(ctx.plan, -dx[live], slots, like)[0]
-            d_centers = sparse_rows(classes, values, centers, distinct=True)
+            d_centers = sparse_rows(classes, values, centers)
         elif ctx.needs_input_grad[1]:
             d_centers = _center_backward(ctx.plan, -dx, target, centers)[0]
         return dx if ctx.needs_input_grad[0] else None, d_centers, None, None, None

@@ -46,9 +46,9 @@ class _HeadRows(torch.autograd.Function):
             return (None,) * 7
         dx, d_weight, d_bias, d_scale = _head_backward(plan, x, weight, bias, classes, d_rows, d_matrix, *saved)
         if plan.compact and needs[1]:
-            d_weight = sparse_rows(classes, d_weight, weight, distinct=True)
+            d_weight = sparse_rows(classes, d_weight, weight)
         if plan.compact and needs[2]:
-            d_bias = sparse_rows(classes, d_bias, bias, distinct=True)
+            d_bias = sparse_rows(classes, d_bias, bias)
         return (
             dx if needs[0] else None,
             d_weight if needs[1] else None,

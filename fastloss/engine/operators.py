@@ -98,7 +98,7 @@ def needs_grad(value: object) -> bool:
     return isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled()
 
 
-def sparse_rows(rows: Tensor, values: Tensor, like: Tensor, *, distinct: bool) -> Tensor:
-    """A gradient for `like` that holds only these rows."""
+def sparse_rows(rows: Tensor, values: Tensor, like: Tensor) -> Tensor:
+    """A gradient for `like` that holds only these rows, which are ascending and distinct."""
     rows = rows[None].clone()  # autograd copies the values too, unless nothing else holds the indices
-    return torch.sparse_coo_tensor(rows, values, like.shape, is_coalesced=distinct, check_invariants=False)
+    return torch.sparse_coo_tensor(rows, values, like.shape, is_coalesced=True, check_invariants=False)

@@ -30,7 +30,7 @@ def on_host(tensor: Tensor) -> bool:
 
 
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    """a @ b + bias. In float32 oneDNN is twice as fast as `mm` on AMD processors."""
+    """a @ b + bias. In float32 oneDNN is up to twice as fast as `mm` on AMD processors."""
     large = a.shape[0] * b.numel() >= _ONEDNN_MIN_WORK and min(a.shape) >= 8
     if large and bias is None and not a.is_contiguous() and b.shape[1] * sum(a.shape) < a.numel():
         return product(b.T.contiguous(), a.T).T  # b and the result are less to transpose than a
