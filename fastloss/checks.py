@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fastloss import settings
+from fastloss.arrays import Array, given
 
 Labels = Tensor | Sequence[int] | np.ndarray
 Number = float | Tensor
@@ -178,12 +179,14 @@ def self_index(places: Tensor, refs: int) -> None:
     require((places >= -1) & (places < refs), BAD_SELF_INDEX)
 
 
-def label_range(values: Tensor, classes: int, ignore_index: int) -> None:
+def label_range(values: Array, classes: int, ignore_index: int) -> None:
     """Every int64 label is a class or `ignore_index`."""
-    if _readable(values) and values.numpy().view(np.uint64).max(initial=0) < classes:  # the usual case, quickly
-        return
+    if isinstance(values, Tensor) and _readable(values):
+        values = given(values, torch.int64, numpy=True)
+    if not isinstance(values, Tensor) and not np.count_nonzero(values.view(np.uint64) >= classes):
+        return  # the usual case, quickly
     bad = ((values < 0) | (values >= classes)) & (values != ignore_index)
-    if not _readable(values):
+    if isinstance(bad, Tensor):
         require(~bad, BAD_LABEL)
     elif bad.any():
         label = int(values[bad][0])

@@ -10,6 +10,10 @@ def class_count(weight: Tensor, classes: Tensor | None) -> int:
     return (weight if classes is None else classes).shape[0]
 
 
+def sub_centers(weight: Tensor) -> int:
+    return weight.shape[1] if weight.ndim == 3 else 1
+
+
 def with_centers(weight: Tensor) -> Tensor:
     """A [C, K, D] view."""
     return weight if weight.dim() == 3 else weight[:, None]

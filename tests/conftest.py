@@ -42,7 +42,7 @@ def _clean_settings():
     fastloss.pages.release()
 
 
-@pytest.fixture(params=["torch", "triton"])
+@pytest.fixture(params=["numpy", "torch", "triton"])
 def backend(request):
     """Runs the test on each back end. Kernels run on the GPU if there is one, else audited in the interpreter."""
     with running_on(request.param) as running:

@@ -22,6 +22,8 @@ pytestmark = [needs_triton, pytest.mark.skipif(HAS_GPU, reason="the other tests 
 class OneDevice(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **(kwargs or {}))
+        if op is torch.ops.aten.fill_.Tensor:  # `tensor[:] = 0` passes its number as a CPU tensor, and copies nothing
+            return result
         assert len({t.device for t in tree_leaves((args, result)) if isinstance(t, torch.Tensor)}) <= 1, op
         return result
 

@@ -39,7 +39,7 @@ def test_float64(name, groups, limit):
 def test_pytorch_back_end_as_on_other_devices(name):
     """Off the CPU it may not look at a value, and takes other branches."""
     arguments = pair_inputs(PAIRS[name])
-    with running_on("torch") as backend, patch("fastloss.fallback.primitives._HOST", "none"):
+    with running_on("torch") as backend, patch("fastloss.arrays._HOST", "none"):
         assert_matches(backend, PAIRS[name].loss, arguments)
     with running_on("torch"):
         assert differentiate(getattr(fastloss, PAIRS[name].loss), place(arguments, "meta"))["value"].is_meta

@@ -6,6 +6,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any, get_type_hints
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -38,6 +39,7 @@ def operator(name: str, plan_type: Any) -> Routine:
             torch._C._DisableAutocast(),
             torch._C._AutoDispatchBelowADInplaceOrView(),
             torch.cuda.device_of(tensors[0]),
+            np.errstate(all="ignore"),
         ):
             outputs = allocate(plan, *tensors)
             getattr(backend_module(plan.backend), name)(plan, outputs, *tensors)

@@ -3,23 +3,29 @@
 import torch
 from torch import Tensor
 
+from fastloss import arrays as xp
 from fastloss import checks, pages
-from fastloss.fallback.loss import reduce_terms
-from fastloss.fallback.primitives import add_rows
+from fastloss.fallback.primitives import add_rows, marked
 from fastloss.plans import IGNORED, CenterPlan
 
 
 def center_forward(plan: CenterPlan, results: list[Tensor], x: Tensor, centers: Tensor, labels: Tensor) -> None:
     loss, offsets, target, divisors = results
-    labels = labels.long()
-    checks.label_range(labels, len(centers), plan.ignore_index)
-    live = labels != plan.ignore_index
-    target[:] = labels.masked_fill(~live, IGNORED)
-    own = centers.index_select(0, target.clamp(0, len(centers) - 1))
-    torch.sub(x.to(offsets.dtype), own, out=offsets).masked_fill_(~live[:, None], 0.0)
-    squares = offsets.square().sum(1)
-    # 0 * inf makes an infinite embedding NaN, as in every other loss.
-    reduce_terms(plan.reduction, torch.stack([squares * 0.5, squares * 0.0, live, live]), loss, divisors)
+    numpy = xp.suits_numpy(x, x.shape[0])
+    ids = xp.shared(target.copy_(labels), numpy)
+    checks.label_range(ids, centers.shape[0], plan.ignore_index)
+    ignored, count = marked(ids == plan.ignore_index), max(x.shape[0], 1)
+    own = centers.index_select(0, target if ignored is None else target.clamp(0, centers.shape[0] - 1))
+    torch.sub(x.to(offsets.dtype), own, out=offsets)
+    if ignored is not None:
+        xp.fill(ids, ignored, IGNORED)
+        xp.fill(xp.shared(offsets, numpy), ignored[:, None], 0.0)
+        count = xp.maximum((~ignored).sum(), 1)
+    count = count if plan.reduction == "mean" else 1
+    lengths = xp.shared(xp.row_norm(offsets), numpy)[:, 0]
+    terms = lengths * (lengths * 0.5) + lengths * 0.0  # 0 * inf makes an infinite embedding NaN, as in every loss
+    xp.shared(loss, numpy)[...] = terms if plan.reduction == "none" else terms.sum() / count
+    xp.shared(divisors, numpy)[:] = count
 
 
 def center_backward(plan: CenterPlan, results: list[Tensor], values: Tensor, target: Tensor, _: Tensor) -> None:

@@ -1,21 +1,23 @@
 """From row statistics to the loss."""
 
-import torch
 from torch import Tensor
 
+from fastloss import arrays as xp
 from fastloss.checks import Number
-from fastloss.fallback.primitives import as_tensor
+from fastloss.fallback.primitives import marked
 from fastloss.formulas import FORMULAS
 from fastloss.formulas.objectives import row_loss
-from fastloss.plans import D_M2, HAS_TARGET, SIN, LossPlan
+from fastloss.plans import BIAS, COS, D_M2, D_M3, GAIN, HAS_TARGET, OTHERS, SIN, TOTAL, LossPlan
 
 
-def loss_forward(plan: LossPlan, results: list[Tensor], rows: Tensor, *margins: Number) -> None:
-    loss, slopes = results
-    values = torch.stack(
+def loss_forward(plan: LossPlan, results: list[Tensor], statistics: Tensor, *margins: Number) -> None:
+    numpy = xp.suits_numpy(statistics, statistics.numel())
+    loss, slopes, rows = xp.shared(results[0], numpy), xp.shared(results[1], numpy), xp.shared(statistics, numpy)
+    slopes[SIN:D_M2] = 0.0
+    values, slopes[OTHERS], slopes[TOTAL], slopes[COS], slopes[GAIN], slopes[BIAS], slopes[D_M2], slopes[D_M3] = (
         row_loss(
             *rows[:HAS_TARGET],
-            *(as_tensor(value, rows) for value in (*margins, plan.smoothing)),
+            *[xp.number(value, rows) for value in (*margins, plan.smoothing)],
             FORMULAS[plan.margin],
             FORMULAS[plan.objective],
             plan.easy_margin,
@@ -23,15 +25,11 @@ def loss_forward(plan: LossPlan, results: list[Tensor], rows: Tensor, *margins: 
             plan.smoothing > 0,
         )  # type: ignore[call-arg]
     )
-    values.masked_fill_(rows[HAS_TARGET] == 0, 0.0)
+    count = max(rows.shape[1], 1)
+    if (absent := marked(rows[HAS_TARGET] == 0)) is not None:
+        values, count = xp.where(absent, 0.0, values), xp.maximum(rows[HAS_TARGET].sum(), 1.0)
+        xp.fill(slopes, absent, 0.0)
     if plan.reduction == "mean":
-        values /= rows[HAS_TARGET].sum().clamp_(min=1.0)
-    loss.copy_(values[0] if plan.reduction == "none" else values[0].sum())
-    torch.cat([values[1 : SIN + 1], torch.zeros_like(rows[SIN:D_M2]), values[SIN + 1 :]], out=slopes)
-
-
-def reduce_terms(reduction: str, terms: Tensor, loss: Tensor, divisors: Tensor) -> None:
-    """`terms` is [4, B]: each row's two parts of the loss, then what each part adds to its divisor."""
-    parts, counts = terms.sum(1).view(2, 2).unbind()
-    torch.clamp(counts, 1.0, None if reduction == "mean" else 1.0, out=divisors)
-    torch.sum(terms[:2] if reduction == "none" else parts.div_(divisors), 0, out=loss)
+        values = values / count
+        slopes /= count
+    loss[...] = values if plan.reduction == "none" else values.sum()

@@ -7,24 +7,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastloss.fallback.primitives import on_host
+from fastloss import arrays as xp
+from fastloss.arrays import Array
 
 
 class Pairs(Protocol):
     """For T anchors against M refs. Each anchor has K places for positives."""
 
-    index: Tensor  # [T, K], the ref in each place
-    absent: Tensor  # [T, K], where a place holds no positive
-    positive_count: Tensor  # [T, 1]
-    negative_count: Tensor
+    index: Array  # [T, K], the ref in each place
+    absent: Array  # [T, K], where a place holds no positive
+    positive_count: Array  # [T, 1]
+    negative_count: Array
 
-    def exclude(self, matrix: Tensor, fill: float) -> Tensor:
+    def exclude(self, matrix: Array, fill: float) -> Array:
         """Overwrite all of a [T, M] matrix but the negatives."""
 
-    def exclude_self(self, matrix: Tensor, fill: float) -> None:
+    def exclude_self(self, matrix: Array, fill: float) -> None:
         """Overwrite, where that saves work, each anchor's own entry and the ignored refs."""
 
-    def scale_positives(self, matrix: Tensor, factor: Tensor) -> None: ...
+    def scale_positives(self, matrix: Array, factor: Array) -> None: ...
 
 
 class _Masked:
@@ -46,71 +47,68 @@ class _Masked:
 
 
 class _Groups:
-    """Each anchor's positives as a run in the refs' order by label. In NumPy, whose calls cost less."""
+    """Each anchor's positives as a run in the refs' order by label."""
 
-    def __init__(
-        self, labels: np.ndarray, ref_labels: np.ndarray, own: np.ndarray | None, ignore_index: int, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, labels: np.ndarray, ref_labels: np.ndarray, own: np.ndarray | None, ignore_index: int) -> None:
         self.order, self.own = ref_labels.argsort(kind="stable"), own
         ordered, ignored = ref_labels[self.order], ref_labels == ignore_index
-        self.start = ordered.searchsorted(labels)
+        self.start, (self.ignored,) = ordered.searchsorted(labels), ignored.nonzero()
         self.sizes = ordered.searchsorted(labels, "right") - self.start
-        self.sizes[labels == ignore_index] = 0
-        self.ignored = torch.from_numpy(ignored.nonzero()[0]) if ignored.any() else None
-        negatives = len(ordered) - np.count_nonzero(ignored) - self.sizes
+        if len(self.ignored):
+            self.sizes[labels == ignore_index] = 0
+        self.negatives = (len(ordered) - len(self.ignored)) - self.sizes
         if own is not None:
             present = (own >= 0) & ~ignored[own]
-            self.member = present & (ref_labels[own] == labels)
-            self.sizes -= self.member
-            negatives -= present & ~self.member
-        counts = np.array([self.sizes, negatives], np.float32 if dtype == torch.float32 else np.float64)
-        self.counts = counts[..., None]
+            member = present & (ref_labels[own] == labels)
+            self.sizes -= member
+            self.negatives -= present ^ member
+            self.skipped = np.where(member, own, len(ordered))  # the run has the anchor itself here
 
 
 class _Listed:
     """As many places as the block's largest group needs, so masking costs what the positives cost."""
 
-    def __init__(self, groups: _Groups, rows: slice) -> None:
+    def __init__(self, groups: _Groups, rows: slice, like: Array) -> None:
         order, sizes = groups.order, groups.sizes[rows, None]
         lanes, starts = np.arange(max(sizes.max(), 1)), np.arange(0, len(sizes) * len(order), len(order))
         places = groups.start[rows, None] + lanes
         index, absent = order.take(places, mode="clip"), lanes >= sizes
-        self.own = None
+        self.own, self.ignored = None, groups.ignored
         if groups.own is not None:
             own = groups.own[rows]
-            past_own = index >= np.where(groups.member[rows], own, len(order))[:, None]
-            index = order.take(places + past_own, mode="clip")
+            index = order.take(places + (index >= groups.skipped[rows, None]), mode="clip")
             self.own = (starts + own)[own >= 0]
         self.positives = (starts[:, None] + index)[~absent]
-        self.index, self.absent, self.ignored = torch.from_numpy(index), torch.from_numpy(absent), groups.ignored
-        self.positive_count, self.negative_count = map(torch.from_numpy, groups.counts[:, rows])
+        self.index, self.absent = xp.beside(index, like), xp.beside(absent, like)
+        self.positive_count = xp.cast(xp.beside(sizes, like), like)
+        self.negative_count = xp.cast(xp.beside(groups.negatives[rows, None], like), like)
 
-    def exclude(self, matrix: Tensor, fill: float) -> Tensor:
-        matrix.numpy().reshape(-1)[self.positives] = fill
+    def exclude(self, matrix: Array, fill: float) -> Array:
+        xp.shared(matrix, numpy=True).put(self.positives, fill)
         self.exclude_self(matrix, fill)
         return matrix
 
-    def exclude_self(self, matrix: Tensor, fill: float) -> None:
+    def exclude_self(self, matrix: Array, fill: float) -> None:
         if self.own is not None:
-            matrix.numpy().reshape(-1)[self.own] = fill
-        if self.ignored is not None:
-            matrix.index_fill_(1, self.ignored, fill)
+            xp.shared(matrix, numpy=True).put(self.own, fill)
+        if len(self.ignored):
+            xp.shared(matrix, numpy=False).index_fill_(1, torch.from_numpy(self.ignored), fill)
 
-    def scale_positives(self, matrix: Tensor, factor: Tensor) -> None:
-        matrix.numpy().reshape(-1)[self.positives] *= factor.numpy()
+    def scale_positives(self, matrix: Array, factor: Array) -> None:
+        xp.shared(matrix, numpy=True).reshape(-1)[self.positives] *= xp.shared(factor, numpy=True)
 
 
 def pairs_by_block(
-    labels: Tensor, ref_labels: Tensor, own: Tensor | None, ignore_index: int, dtype: torch.dtype
+    labels: Array, ref_labels: Array, own: Array, ignore_index: int, like: Array
 ) -> Callable[[slice], Pairs]:
-    """`own` is each anchor's place among the refs, or -1."""
-    if on_host(labels):
-        groups = _Groups(labels.numpy(), ref_labels.numpy(), None if own is None else own.numpy(), ignore_index, dtype)
-        return lambda rows: _Listed(groups, rows)
+    """`own` is None, or each anchor's place among the refs or -1. The counts have the library and dtype of `like`."""
+    if not isinstance(labels, Tensor):
+        groups = _Groups(labels, ref_labels, own, ignore_index)
+        return lambda rows: _Listed(groups, rows, like)
     columns, live = torch.arange(len(ref_labels), device=labels.device), ref_labels != ignore_index
 
     def block(rows: slice) -> Pairs:
         present = live if own is None else live & (columns != own[rows, None])
-        return _Masked(labels[rows, None] == ref_labels, present, columns, dtype)
+        return _Masked(labels[rows, None] == ref_labels, present, columns, like.dtype)
 
     return block

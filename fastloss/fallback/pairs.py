@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
+from fastloss import arrays as xp
 from fastloss import checks, outputs, pages
+from fastloss.arrays import Array
 from fastloss.checks import Number
-from fastloss.fallback.anchors import Anchors, blocking, rows_of
-from fastloss.fallback.loss import reduce_terms
-from fastloss.fallback.pair_measure import allocate_vectors, center, find_pivot, normalize
-from fastloss.fallback.primitives import as_tensor, on_host
+from fastloss.fallback.anchors import Anchors, blocking, takes_numpy
+from fastloss.fallback.pair_measure import allocate_vectors, center, normalize
 from fastloss.plans import PairPlan, accumulator
 
 
@@ -18,10 +18,8 @@ def allocate_pair_forward(plan: PairPlan, x: Tensor, refs: Tensor | None, *_: ob
     return [
         *outputs.pair_results(plan, x),
         pages.warm(x.new_empty((blocking(plan, x, count)[1], 2 if sparse else count), dtype=exact)),
-        x.new_empty((x.shape[0] if sparse else 0, 2), dtype=torch.int64),  # batch-hard's picks
-        x.new_empty(count, dtype=torch.int64),  # the refs' labels
-        x.new_empty(x.shape[1], dtype=exact),  # the pivot
-        *allocate_vectors(plan, x, count),
+        x.new_empty(count + (2 * x.shape[0] if sparse else 0), dtype=torch.int64),  # the refs' labels, and the picks
+        *allocate_vectors(plan, x, count, exact),
     ]
 
 
@@ -35,38 +33,46 @@ def pair_forward(
     self_index: Tensor | None,
     *given: Number,
 ) -> None:
-    loss, terms, kinds, divisors, numbers, _, _, ids, pivot = results[:9]
-    ids.copy_(labels if ref_labels is None else ref_labels)  # type: ignore[arg-type]
+    others = x if refs is None else refs
+    numpy, count = takes_numpy(x, others.shape[0]), others.shape[0]
+    results[6][:count] = labels if ref_labels is None else ref_labels  # type: ignore[assignment]
+    loss, terms, kinds, divisors, numbers, *saved = [xp.shared(result, numpy) for result in results]
     if labels is None:
-        checks.label_range(ids, x.shape[0], plan.ignore_index)
+        checks.label_range(saved[1][:count], x.shape[0], plan.ignore_index)
     if self_index is not None:
-        checks.self_index(self_index.long(), ids.shape[0])
-    if not (x.shape[0] and ids.shape[0]):
-        reduce_terms(plan.reduction, terms.zero_(), loss, divisors)
-        kinds.zero_()
+        checks.self_index(self_index.long(), count)
+    if not (x.shape[0] and count):
+        terms[:], kinds[:] = 0.0, 0
+        _reduce(plan.reduction, terms, loss, divisors)
         return
-    if on_host(x):
-        numbers.numpy()[:] = [float(value) for value in given]
+    if xp.on_host(x):
+        xp.shared(numbers, numpy=True)[:] = [float(value) for value in given]
     else:
-        torch.stack([as_tensor(value, numbers) for value in given], out=numbers)
+        torch.stack([xp.number(value, numbers) for value in given], out=numbers)
 
-    anchors = Anchors(plan, x, labels, self_index, results[4:])
-    normalize(plan, x if refs is None else refs, anchors.ignored_refs, anchors.refs)
+    anchors = Anchors(plan, x, labels, self_index, numbers, *saved)
+    normalize(plan, xp.given(others, anchors.exact, numpy), anchors.ignored_refs, anchors.refs)
     if plan.measure != "dot":
-        find_pivot(plan, anchors.refs.units, anchors.ignored_refs, pivot)
-        center(anchors.refs, pivot)
+        center(anchors.refs, anchors.pivot)
     lengths = anchors.refs.lengths.sum()
     for rows in anchors.spans():
-        vectors, counts = anchors.vectors(rows), kinds.new_empty((3, rows.stop - rows.start)) if plan.stats else None
-        first, *rest = anchors.mine(rows, vectors, counts, anchors.kept_slopes(rows))
+        vectors, block = anchors.vectors(rows), terms[:, rows, None]
+        first, block[1], block[2], block[3] = anchors.mine(
+            rows, vectors, kinds[:, rows] if plan.stats else None, anchors.kept_slopes(rows)
+        )
         # Mining can hide a NaN, so it is added here.
-        first = torch.add(first, lengths if plan.mirrored else vectors.lengths + lengths, alpha=0.0)
-        rows_of(terms.T, rows).copy_(torch.cat([first, *rest], 1))
-        if counts is not None:
-            kinds[:, rows] = counts
+        block[0] = first + (lengths if plan.mirrored else vectors.lengths + lengths) * 0.0
     if anchors.ignored is not None:
-        terms.masked_fill_(anchors.ignored, 0.0)
-        kinds.masked_fill_(anchors.ignored[: kinds.shape[1]], 0)
-    reduce_terms(plan.reduction, terms, loss, divisors)
+        xp.fill(terms, anchors.ignored, 0.0)
+        xp.fill(kinds, anchors.ignored[: kinds.shape[1]], 0)
+    _reduce(plan.reduction, terms, loss, divisors)
     for rows in anchors.spans() if plan.split else ():
         anchors.balance(rows, anchors.kept_slopes(rows), divisors)
+
+
+def _reduce(reduction: str, terms: Array, loss: Array, divisors: Array) -> None:
+    """`terms` is [4, B]: each row's two parts of the loss, then what each part adds to its divisor."""
+    sums = xp.sum(terms, 1)[:, 0]
+    divisors[:] = xp.maximum(sums[2:], 1.0) if reduction == "mean" else 1.0
+    parts = terms if reduction == "none" else sums[:2] / divisors
+    loss[...] = parts[0] + parts[1]

@@ -1,6 +1,5 @@
 """Products, sorts and scatter, each in the way that is fastest and repeatable on its device."""
 
-import math
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,52 +7,76 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastloss.checks import Number
+from fastloss import arrays as xp
+from fastloss.arrays import Array, on_host
 from fastloss.formulas.geometry import divisor
 from fastloss.plans import accumulator
 
 _ONEDNN = torch.backends.mkldnn.is_available()
 _ONEDNN_MIN_WORK = 2**21  # multiply-adds; below this its set-up costs more than it saves
-_NATIVE_BF16 = torch.cpu._is_avx512_bf16_supported()
-_HOST = "cpu"
+_NUMPY_MAX_WORK = 2**17  # past this NumPy's BLAS starts threads of its own, beside PyTorch's
+_NATIVE_BF16 = _ONEDNN and torch.cpu._is_avx512_bf16_supported()
 _HIGH_WORD = int(sys.byteorder == "little")
-_WORTH_A_TRANSPOSITION = 192  # columns of the product; with fewer, oneDNN does not earn back its copy
+_WORTH_A_COPY = 96  # multiply-adds that oneDNN must do on an element to earn back copying it
 
 # glibc returns freed memory to the system unless it has seen a larger block freed, so in a young
 # process every tile would be paged in afresh, at up to twice the time. This block is never touched.
 torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
 
 
-def on_host(tensor: Tensor) -> bool:
-    """Whether the values may steer the code. Elsewhere, reading them would wait for the device."""
-    return tensor.device.type == _HOST
+def product(a: Array, b: Array, bias: Array = None, out: Array = None) -> Array:
+    """a @ b + bias. `out` has the operands' dtype."""
+    if isinstance(a, Tensor):
+        columns = b.shape[1]
+        if bias is out is None and _WORTH_A_COPY <= columns < a.numel() / sum(a.shape) and not a.is_contiguous():
+            return product(b.T.contiguous(), a.T).T  # b and the result are less to transpose than a
+        if _suits_onednn(a, b, out):
+            result = linear(a, b, bias)
+            return result if out is None else out.copy_(result)
+        if a.shape[1] == 1 and bias is None:
+            return torch.mul(a, b, out=out)
+        return torch.mm(a, b, out=out) if bias is None else torch.addmm(bias, a, b, out=out)
+    if a.shape[0] * b.size <= _NUMPY_MAX_WORK:
+        result = np.matmul(a, b, out=out)
+    else:
+        result = torch.mm(torch.from_numpy(a), torch.from_numpy(b), out=xp.shared(out, numpy=False)).numpy()
+    return result if bias is None else np.add(result, bias, out=result)
 
 
-def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    """a @ b + bias. In float32 oneDNN is up to twice as fast as `mm` on AMD processors."""
-    large = a.shape[0] * b.numel() >= _ONEDNN_MIN_WORK and min(a.shape) >= 8
-    if large and bias is None and not a.is_contiguous() and b.shape[1] * sum(a.shape) < a.numel():
-        return product(b.T.contiguous(), a.T).T  # b and the result are less to transpose than a
-    large = large and (a.is_contiguous() or b.shape[1] >= _WORTH_A_TRANSPOSITION)
-    if not (large and _ONEDNN and a.is_cpu and a.dtype == torch.float32):
-        return a @ b if bias is None else torch.addmm(bias, a, b)
-    if not (b.is_contiguous() or b.T.is_contiguous()):  # other layouts take its reference loops
+def _suits_onednn(a: Tensor, b: Tensor, out: Tensor | None) -> bool:
+    """In float32 it is up to twice as fast as `mm` on AMD processors, but it copies what `mm` takes as it is."""
+    (rows, inner), columns = a.shape, b.shape[1]
+    return (
+        rows * inner * columns >= _ONEDNN_MIN_WORK
+        and min(rows, inner) >= 8
+        and (a.is_contiguous() or columns >= 2 * _WORTH_A_COPY)
+        and (_is_dense(b) or rows >= _WORTH_A_COPY)
+        and (out is None or inner >= _WORTH_A_COPY)
+        and (_ONEDNN and a.is_cpu and a.dtype == torch.float32)
+    )
+
+
+def _is_dense(matrix: Tensor) -> bool:
+    return matrix.is_contiguous() or matrix.T.is_contiguous()
+
+
+def linear(a: Tensor, b: Tensor, bias: Tensor | None, activation: str = "none") -> Tensor:
+    """activation(a @ b + bias) by oneDNN, which rounds to the operands' dtype only at the end."""
+    if not _is_dense(b):  # other layouts take its reference loops
         b = b.T.contiguous().T if b.stride(0) == 1 else b.contiguous()
-    return torch.ops.mkldnn._linear_pointwise.default(a, b.T, bias, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise.default(a, b.T, bias, activation, [], "")
 
 
 def gradient_dtype(requested: torch.dtype, like: Tensor) -> torch.dtype:
-    """The dtype of the backward products: bfloat16 where it is asked for and is faster.
-
-    Forward products stay in float32, because `mm` would round each cosine to the operands' dtype.
-    """
+    """The dtype of a head's kept exponentials and backward products: bfloat16 where it is asked for and is faster."""
     if requested == torch.bfloat16 and like.is_cpu and _NATIVE_BF16:
         return requested
     return accumulator(requested)
 
 
-def add_rows(out: Tensor, rows: Tensor, values: Tensor) -> None:
+def add_rows(out: Array, rows: Array, values: Array) -> None:
     """out[rows] += values, with the same bits every time, and one rounding for a repeated row."""
+    out, rows, values = xp.shared(out, False), xp.shared(rows, False), xp.shared(values, False)
     if out.dtype != values.dtype:
         slots = torch.searchsorted(rows.sort().values, rows)
         sums = torch.zeros_like(values)
@@ -65,10 +88,10 @@ def add_rows(out: Tensor, rows: Tensor, values: Tensor) -> None:
         out.index_put_((rows,), values, accumulate=True)
 
 
-def first_minimum(values: Tensor) -> Tensor:
+def first_minimum(values: Array) -> Array:
     """Along the last axis, which is kept. NumPy's is vectorised, and PyTorch's is not."""
     if on_host(values):
-        return torch.from_numpy(values.numpy().argmin(-1, keepdims=True))
+        return xp.beside(xp.shared(values, numpy=True).argmin(-1, keepdims=True), values)
     return values.argmin(-1, keepdim=True)
 
 
@@ -87,17 +110,22 @@ def sorted_rows(values: Tensor) -> tuple[Tensor, Tensor]:
     return keys.view(torch.float32)[:, _HIGH_WORD::2].contiguous(), keys.bitwise_and_(2**32 - 1)
 
 
-def length_of(norm: Tensor, normalize: bool = True) -> Tensor:
-    """`divisor`, or without `normalize` 1 and NaN for what is not finite. Ordinary norms are their own divisors."""
-    if not normalize:
-        return (norm - norm).add_(1.0)
-    if on_host(norm) and norm.numel() and 1e-6 < (values := norm.numpy()).min() and values.max() < math.inf:
-        return norm
-    return divisor(norm)
+def length_of(vectors: Array, normalize: bool = True) -> Array:
+    """[N, 1]: what each row is divided by. NaN for a row that is not finite."""
+    norm = xp.row_norm(vectors)
+    return divisor(norm) if normalize else norm - norm + 1.0
 
 
-def as_tensor(value: Number, like: Tensor) -> Tensor:
-    return value.to(like.dtype) if isinstance(value, Tensor) else like.new_full((), value)
+def marked(mask: Array) -> Array:
+    """The mask, or None where the host can see that it marks nothing."""
+    return None if on_host(mask) and not np.count_nonzero(xp.shared(mask, numpy=True)) else mask
+
+
+def without(values: Array, dropped: Array) -> Array:
+    """Zeros in the dropped rows, even where they held NaN. None drops no row."""
+    if dropped is None:
+        return values
+    return xp.where(dropped.reshape(-1, *[1] * (values.ndim - 1)), 0.0, values)
 
 
 def tile_elements(like: Tensor) -> int:

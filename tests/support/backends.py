@@ -3,8 +3,8 @@
 from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from importlib.util import find_spec
+from unittest.mock import patch
 
-import numpy as np
 import pytest
 import torch
 
@@ -32,7 +32,7 @@ class Backend:
     @contextmanager
     def audited(self):
         """Fails on a stray access, a race, a read of unwritten memory or a host wait."""
-        if self.name == "torch":
+        if self.name != "triton":
             yield None
         elif HAS_GPU:
             torch.cuda.set_sync_debug_mode("error")
@@ -53,8 +53,12 @@ class Backend:
 
 @contextmanager
 def running_on(name):
+    """The name "numpy" is the PyTorch back end as users get it, and "torch" keeps even small inputs on tensors."""
     if name == "triton":
         pytest.importorskip("triton")
         import_module("support.interpreter")
-    with fastloss.use_backend(name), np.errstate(all="ignore"):
+    with (
+        fastloss.use_backend("triton" if name == "triton" else "torch"),
+        patch("fastloss.arrays._MOST_NUMPY_ELEMENTS", -1) if name == "torch" else nullcontext(),
+    ):
         yield Backend(name)
