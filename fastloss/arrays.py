@@ -24,9 +24,9 @@ def on_host(a: Array) -> bool:
     return not isinstance(a, Tensor) or (a.is_cpu and _HOST == "cpu")
 
 
-def suits_numpy(like: Tensor, elements: int) -> bool:
+def suits_numpy(like: Array, elements: int) -> bool:
     """Whether work on this many elements at a time should be NumPy's."""
-    return elements <= _MOST_NUMPY_ELEMENTS and on_host(like)
+    return not isinstance(like, Tensor) or (elements <= _MOST_NUMPY_ELEMENTS and on_host(like))
 
 
 def shared(a: Array, numpy: bool) -> Array:
@@ -36,11 +36,11 @@ def shared(a: Array, numpy: bool) -> Array:
     return a if numpy or a is None else torch.from_numpy(a)
 
 
-def given(tensor: Tensor | None, dtype: torch.dtype, numpy: bool) -> Array:
-    """A caller's tensor, to read. NumPy gets a copy, since memory that it has seen can never be resized."""
-    if tensor is None:
-        return None
-    return tensor.to(dtype, copy=True).numpy() if numpy else tensor.to(dtype)
+def given(a: Array, dtype: torch.dtype, numpy: bool = False) -> Array:
+    """An input, or None, to read. With `numpy` a tensor is copied: memory that NumPy has seen can never be resized."""
+    if isinstance(a, Tensor):
+        return a.to(dtype, copy=True).numpy() if numpy else a.to(dtype)
+    return a if a is None else a.astype(_NUMPY_DTYPES[dtype], copy=False)
 
 
 def beside(a: Array, like: Array) -> Array:
@@ -52,12 +52,7 @@ def number(value: float | Tensor, like: Array) -> Array:
     """An option, in the library and dtype of `like`."""
     if isinstance(like, Tensor):
         return value.to(like.dtype) if isinstance(value, Tensor) else like.new_full((), value)
-    return like.dtype.type(value.tolist() if isinstance(value, Tensor) else value)
-
-
-def store(out: Tensor, values: Array) -> None:
-    """Into a tensor of any dtype."""
-    out.copy_(shared(values, numpy=False))
+    return like.dtype.type(value.tolist() if isinstance(value, Tensor) else value)  # a [B] option stays an array
 
 
 def _either(for_tensors: Callable[..., Any], for_arrays: Callable[..., Any]) -> Callable[..., Any]:
@@ -113,9 +108,9 @@ def above(a: Array, b: Array | float) -> Array:
     return greater(a, b, out=empty_like(a))
 
 
-def empty(like: Array, shape: Sequence[int], dtype: torch.dtype | None = None) -> Array:
+def empty(like: Array, shape: int | Sequence[int], dtype: torch.dtype | None = None) -> Array:
     if isinstance(like, Tensor):
-        return like.new_empty(shape, dtype=dtype)
+        return like.new_empty(shape, dtype=dtype)  # type: ignore[arg-type]
     return np.empty(shape, like.dtype if dtype is None else _NUMPY_DTYPES[dtype])
 
 

@@ -41,8 +41,10 @@ class Checked(NamedTuple):
     buffer: Tensor
 
 
-def _readable(tensor: Tensor) -> bool:
+def _readable(tensor: Array) -> bool:
     """Whether the host may look at the values. Forced to Triton, CPU tensors stand in for CUDA's."""
+    if not isinstance(tensor, Tensor):
+        return True
     return tensor.is_cpu and not torch.compiler.is_compiling() and settings.forced_backend() != "triton"
 
 
@@ -52,6 +54,12 @@ def require(condition: Tensor, message: str) -> None:
         torch._assert_async(condition.all(), message)
     elif not condition.all():
         raise ValueError(message)
+
+
+def first_derivative() -> None:
+    """For a backward pass that cannot itself be differentiated."""
+    if torch.is_grad_enabled():
+        raise RuntimeError("fastloss has no second derivatives: call backward without create_graph=True")
 
 
 def choice(name: str, value: object, options: Collection[str]) -> None:

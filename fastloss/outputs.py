@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from fastloss import arrays as xp
 from fastloss.plans import D_M3, FIELDS, CenterPlan, HeadPlan, LossPlan, PairPlan, accumulator
 
 
@@ -23,9 +24,9 @@ def head_results(plan: HeadPlan, x: Tensor, weight: Tensor) -> list[Tensor]:
     """The row statistics, the predicted classes and the matrix of logits."""
     batch, exact = x.shape[0], accumulator(plan.product)
     return [
-        x.new_empty((FIELDS, batch), dtype=exact),
-        x.new_empty(batch if plan.stats else 0, dtype=torch.int64),
-        x.new_empty((batch, weight.shape[0] if plan.matrix else 0), dtype=exact),
+        xp.empty(x, (FIELDS, batch), exact),
+        xp.empty(x, batch if plan.stats else 0, torch.int64),
+        xp.empty(x, (batch, weight.shape[0] if plan.matrix else 0), exact),
     ]
 
 
@@ -36,43 +37,43 @@ def allocate_head_backward(
 
     def gradient(parameter: Tensor | None, needed: bool) -> Tensor:
         if parameter is None or not needed:
-            return x.new_empty(0)
+            return xp.empty(x, 0)
         if plan.compact:
-            return parameter.new_empty((class_count(weight, classes), *parameter.shape[1:]))
-        return torch.empty_like(parameter)  # its own layout, or autograd would copy it
+            return xp.empty(parameter, (class_count(weight, classes), *parameter.shape[1:]))
+        return xp.empty_like(parameter)  # its own layout, or autograd would copy it
 
     rows = x.shape[0] if plan.need_x else 0
     return [
-        x.new_empty((rows, x.shape[1])),
+        xp.empty(x, (rows, x.shape[1])),
         gradient(weight, plan.need_weight),
         gradient(bias, plan.need_bias),
-        x.new_empty(rows, dtype=accumulator(plan.product)),
+        xp.empty(x, rows, accumulator(plan.product)),
     ]
 
 
-def reduced(reduction: str, like: Tensor, batch: int, dtype: torch.dtype) -> Tensor:
-    return like.new_empty((batch,) if reduction == "none" else (), dtype=dtype)
+def reduced(reduction: str, like: Tensor, batch: int, dtype: torch.dtype | None = None) -> Tensor:
+    return xp.empty(like, (batch,) if reduction == "none" else (), dtype)
 
 
 def allocate_loss_forward(plan: LossPlan, rows: Tensor, *_: object) -> list[Tensor]:
     """The loss, and its slope in each row statistic and additive margin."""
     batch = rows.shape[1]
-    return [reduced(plan.reduction, rows, batch, rows.dtype), rows.new_empty((D_M3 + 1, batch))]
+    return [reduced(plan.reduction, rows, batch), xp.empty(rows, (D_M3 + 1, batch))]
 
 
 def allocate_center_forward(plan: CenterPlan, x: Tensor, centers: Tensor, _: Tensor) -> list[Tensor]:
     """The loss, each row's offset from its center, its class (or IGNORED) and the loss's divisors."""
-    exact = accumulator(torch.promote_types(x.dtype, centers.dtype))
+    exact = torch.float64 if max(x.itemsize, centers.itemsize) == 8 else torch.float32
     return [
         reduced(plan.reduction, x, x.shape[0], exact),
-        x.new_empty(x.shape, dtype=exact),
-        x.new_empty(x.shape[0], dtype=torch.int64),
-        x.new_empty(2, dtype=exact),
+        xp.empty(x, x.shape, exact),
+        xp.empty(x, x.shape[0], torch.int64),
+        xp.empty(x, 2, exact),
     ]
 
 
 def allocate_center_backward(plan: CenterPlan, values: Tensor, target: Tensor, centers: Tensor) -> list[Tensor]:
-    return [torch.empty_like(centers)]
+    return [xp.empty_like(centers)]
 
 
 def pair_results(plan: PairPlan, x: Tensor) -> list[Tensor]:
@@ -80,13 +81,13 @@ def pair_results(plan: PairPlan, x: Tensor) -> list[Tensor]:
     batch, exact = x.shape[0], accumulator(plan.product)
     return [
         reduced(plan.reduction, x, batch, exact),
-        x.new_empty((4, batch), dtype=exact),
-        x.new_empty((3, batch if plan.stats else 0), dtype=torch.int64),
-        x.new_empty(2, dtype=exact),
-        x.new_empty(4, dtype=exact),
+        xp.empty(x, (4, batch), exact),
+        xp.empty(x, (3, batch if plan.stats else 0), torch.int64),
+        xp.empty(x, 2, exact),
+        xp.empty(x, 4, exact),
     ]
 
 
 def allocate_pair_backward(plan: PairPlan, x: Tensor, refs: Tensor | None, *_: Tensor | None) -> list[Tensor]:
     """`refs` is given only if it needs a gradient."""
-    return [x.new_empty(0) if rows is None else torch.empty_like(rows) for rows in (x if plan.need_x else None, refs)]
+    return [xp.empty(x, 0) if rows is None else xp.empty_like(rows) for rows in (x if plan.need_x else None, refs)]

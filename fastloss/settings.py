@@ -29,11 +29,17 @@ def use_backend(name: str) -> Iterator[None]:
     checks.choice("backend", name, ("triton", "torch"))
     if name == "triton" and not HAS_TRITON:
         raise RuntimeError("the triton back end needs the triton package, which is not installed")
-    previous, _forced.backend = _forced.backend, name
+    previous = force_backend(name)
     try:
         yield
     finally:
-        _forced.backend = previous
+        force_backend(previous)
+
+
+def force_backend(name: str | None) -> str | None:
+    """Returns the one that was forced before."""
+    previous, _forced.backend = _forced.backend, name
+    return previous
 
 
 def forced_backend() -> str | None:

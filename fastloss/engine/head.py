@@ -2,6 +2,7 @@
 
 `head_rows` reduces the B x C logits to a few numbers a row, and `head_loss` turns those into the
 loss. Whatever touches only the rows (a user's margin, the exchange between ranks) goes between them.
+Where nothing does, `whole_head` takes both steps as one node of the graph.
 """
 
 from typing import Any
@@ -11,11 +12,45 @@ from torch import Tensor
 
 from fastloss.checks import Number
 from fastloss.engine.operators import entry, operator, saved_tensors, sparse_rows
+from fastloss.outputs import sub_centers
 from fastloss.plans import D_M2, D_M3, FIELDS, HeadPlan, LossPlan
 
 _head_forward = operator("head_forward", HeadPlan)
 _head_backward = operator("head_backward", HeadPlan)
 _loss_forward = operator("loss_forward", LossPlan)
+
+Gradients = tuple[Tensor | None, ...]
+
+
+def _row_gradients(ctx: Any, saved: tuple[Tensor, ...], d_rows: Tensor | None, d_matrix: Tensor | None) -> Gradients:
+    """Of x, the weight, the bias and the scale, which are the Function's first inputs."""
+    (x, weight, bias, classes, *rest), plan, needs = saved, ctx.plan, ctx.needs_input_grad
+    if not any(needs[:4]) or (d_matrix if plan.matrix else d_rows) is None:
+        return None, None, None, None
+    dx, d_weight, d_bias, d_scale = _head_backward(plan, x, weight, bias, classes, d_rows, d_matrix, *rest)
+    if plan.compact and needs[1]:
+        d_weight = sparse_rows(classes, d_weight, weight)
+    if plan.compact and needs[2]:
+        d_bias = sparse_rows(classes, d_bias, bias)
+    return (
+        dx if needs[0] else None,
+        d_weight if needs[1] else None,
+        d_bias if needs[2] else None,
+        d_scale.sum() if needs[3] else None,
+    )
+
+
+def _per_row(*margins: Number) -> list[bool]:
+    return [getattr(margin, "ndim", 0) == 1 for margin in margins]
+
+
+def _margin_gradients(ctx: Any, gradient: Tensor, needs: tuple[bool, ...]) -> Gradients:
+    """Of m1, m2, m3 and the blend."""
+    d_m2, d_m3 = (
+        (gradient[field] if per_row else gradient[field].sum()) if needed else None
+        for field, per_row, needed in zip((D_M2, D_M3), ctx.per_row, needs[1:3], strict=True)
+    )
+    return None, d_m2, d_m3, None
 
 
 class _HeadRows(torch.autograd.Function):
@@ -32,52 +67,76 @@ class _HeadRows(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor, Tensor]:
         rows, predicted, matrix, *saved = _head_forward(plan, x, weight, bias, classes, labels, scale)
         ctx.plan = plan
-        ctx.scale_dtype = scale.dtype if isinstance(scale, Tensor) else None
         ctx.save_for_backward(x, weight, bias, classes, *saved)
         ctx.mark_non_differentiable(predicted)
         ctx.set_materialize_grads(False)
-        return rows, predicted, matrix
+        return rows, matrix, predicted
 
     @staticmethod
-    def backward(ctx: Any, d_rows: Tensor | None, _: None, d_matrix: Tensor | None) -> tuple[Tensor | None, ...]:
-        x, weight, bias, classes, *saved = saved_tensors(ctx)
-        plan, needs = ctx.plan, ctx.needs_input_grad
-        if (d_matrix if plan.matrix else d_rows) is None:
-            return (None,) * 7
-        dx, d_weight, d_bias, d_scale = _head_backward(plan, x, weight, bias, classes, d_rows, d_matrix, *saved)
-        if plan.compact and needs[1]:
-            d_weight = sparse_rows(classes, d_weight, weight)
-        if plan.compact and needs[2]:
-            d_bias = sparse_rows(classes, d_bias, bias)
-        return (
-            dx if needs[0] else None,
-            d_weight if needs[1] else None,
-            d_bias if needs[2] else None,
-            d_scale.sum().to(ctx.scale_dtype) if needs[3] else None,
-            None,
-            None,
-            None,
-        )
+    def backward(ctx: Any, d_rows: Tensor | None, d_matrix: Tensor | None, _: None) -> Gradients:
+        return *_row_gradients(ctx, saved_tensors(ctx), d_rows, d_matrix), None, None, None
 
 
 class _HeadLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, m1: Number, m2: Number, m3: Number, blend: Number, plan: LossPlan) -> Tensor:
+    def forward(
+        ctx: Any, rows: Tensor, m1: Number, m2: Number, m3: Number, blend: Number, plan: LossPlan
+    ) -> tuple[Tensor]:
         loss, slopes = _loss_forward(plan, rows, m1, m2, m3, blend)
-        ctx.plan = plan
-        ctx.per_row = [isinstance(margin, Tensor) and margin.dim() == 1 for margin in (m2, m3)]
+        ctx.plan, ctx.per_row = plan, _per_row(m2, m3)
         ctx.save_for_backward(slopes)
-        return loss
+        return (loss,)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, upstream: Tensor) -> Gradients:
         gradient = saved_tensors(ctx)[0] * upstream
-        d_m2, d_m3 = (
-            (gradient[field] if per_row else gradient[field].sum()) if needed else None
-            for field, per_row, needed in zip((D_M2, D_M3), ctx.per_row, ctx.needs_input_grad[2:4], strict=True)
-        )
-        return gradient[:FIELDS], None, d_m2, d_m3, None, None
+        return gradient[:FIELDS], *_margin_gradients(ctx, gradient, ctx.needs_input_grad[1:]), None
 
 
-head_rows = entry(_HeadRows)
-head_loss = entry(_HeadLoss)
+class _WholeHead(torch.autograd.Function):
+    """Returns the loss, and for statistics the rows' and the predicted classes."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        scale: Number,
+        labels: Tensor,
+        classes: Tensor | None,
+        m1: Number,
+        m2: Number,
+        m3: Number,
+        blend: Number,
+        loss_plan: LossPlan,
+        plan: HeadPlan,
+    ) -> tuple[Tensor, ...]:
+        rows, predicted, _, *saved = _head_forward(plan, x, weight, bias, classes, labels, scale)
+        loss, slopes = _loss_forward(loss_plan, rows, m1, m2, m3, blend)
+        ctx.plan, ctx.per_row = plan, _per_row(m2, m3)
+        ctx.save_for_backward(slopes, x, weight, bias, classes, *saved)
+        if not plan.stats:
+            return (loss,)
+        ctx.mark_non_differentiable(rows, predicted)
+        ctx.set_materialize_grads(False)
+        return loss, rows, predicted
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor | None, *_: None) -> Gradients:
+        saved = saved_tensors(ctx)
+        if upstream is None:
+            return (None,) * 12
+        gradient = saved[0] * upstream
+        margins = _margin_gradients(ctx, gradient, ctx.needs_input_grad[6:])
+        return *_row_gradients(ctx, saved[1:], gradient, None), None, None, *margins, None, None
+
+
+def _elements(x: Tensor, weight: Tensor, *_: object) -> int:
+    batch, features = x.shape
+    return max(batch * features, weight.shape[0] * sub_centers(weight) * max(batch, features))
+
+
+head_rows = entry(_HeadRows, _elements)
+head_loss = entry(_HeadLoss, lambda rows, *_: rows.numel())
+whole_head = entry(_WholeHead, _elements)

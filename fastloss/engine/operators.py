@@ -10,14 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastloss.settings import use_backend
+from fastloss import arrays as xp
+from fastloss import checks
+from fastloss.arrays import Array
+from fastloss.engine.small import on_numpy
+from fastloss.settings import force_backend
 
 _SCHEMA_TYPES = {bool: "bool", int: "SymInt", float: "float", str: "str", torch.dtype: "ScalarType"}
 
 Routine = Callable[..., list[Tensor]]
 
 
-@cache
 def backend_module(name: str) -> ModuleType:
     return import_module("fastloss.kernels" if name == "triton" else "fastloss.fallback")
 
@@ -30,8 +33,18 @@ def operator(name: str, plan_type: Any) -> Routine:
     """
     fields = get_type_hints(plan_type)
 
+    @cache
+    def routines(backend: str) -> tuple[Routine, Callable[..., None]]:
+        return getattr(backend_module(backend), f"allocate_{name}"), getattr(backend_module(backend), name)
+
     def allocate(plan: Any, *tensors: Any) -> list[Tensor]:
-        return list(getattr(backend_module(plan.backend), f"allocate_{name}")(plan, *tensors))
+        return routines(plan.backend)[0](plan, *tensors)
+
+    def filled(plan: Any, *tensors: Any) -> list[Tensor]:
+        empty, fill = routines(plan.backend)
+        outputs = empty(plan, *tensors)
+        fill(plan, outputs, *tensors)
+        return outputs
 
     def run(plan: Any, *tensors: Any) -> list[Tensor]:
         # Skipping autograd's bookkeeping saves a fifth of each small operation's time.
@@ -41,9 +54,7 @@ def operator(name: str, plan_type: Any) -> Routine:
             torch.cuda.device_of(tensors[0]),
             np.errstate(all="ignore"),
         ):
-            outputs = allocate(plan, *tensors)
-            getattr(backend_module(plan.backend), name)(plan, outputs, *tensors)
-        return outputs
+            return filled(plan, *tensors)
 
     def unpacking(routine: Routine) -> Routine:
         def call(tensors: list[Tensor], present: list[bool], *values: Any) -> list[Tensor]:
@@ -60,7 +71,7 @@ def operator(name: str, plan_type: Any) -> Routine:
 
     def call(plan: Any, *tensors: Any) -> list[Tensor]:
         if not torch.compiler.is_compiling():
-            return run(plan, *tensors)
+            return (run if isinstance(tensors[0], Tensor) else filled)(plan, *tensors)
         # As a tensor, a number that changes does not recompile the graph.
         exact = torch.float64 if tensors[0].dtype == torch.float64 else torch.float32
         zero = tensors[0].new_zeros((), dtype=exact)
@@ -70,15 +81,16 @@ def operator(name: str, plan_type: Any) -> Routine:
     return call
 
 
-def entry(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply`. The compiler refuses one tensor in two places, so there a repeat becomes a view."""
-    apply = function.apply
+def entry(function: type[torch.autograd.Function], elements: Callable[..., int]) -> Callable[..., Any]:
+    """`function.apply`, whose last argument is a plan. `elements` of the arguments is the largest array's size."""
+    apply, apply_small = function.apply, on_numpy(function).apply
 
     def call(*arguments: Any) -> Any:
         if not torch.compiler.is_compiling():
-            return apply(*arguments)
+            small = arguments[-1].backend == "torch" and xp.suits_numpy(arguments[0], elements(*arguments))
+            return (apply_small if small else apply)(*arguments)
         distinct: list[Any] = []
-        for value in arguments:
+        for value in arguments:  # the compiler refuses one tensor in two places, so a repeat becomes a view
             repeats = isinstance(value, Tensor) and any(value is seen for seen in distinct if isinstance(seen, Tensor))
             distinct.append(value.view_as(value) if repeats else value)
         return function.apply(*distinct)
@@ -86,21 +98,24 @@ def entry(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return call
 
 
-def saved_tensors(ctx: Any) -> tuple[Tensor, ...]:
+def saved_tensors(ctx: Any) -> tuple[Array, ...]:
     """What the forward pass saved, for a backward pass that cannot itself be differentiated."""
     if torch.compiler.is_compiling():
         return ctx.saved_tensors
-    if torch.is_grad_enabled():
-        raise RuntimeError("fastloss has no second derivatives: call backward without create_graph=True")
-    with use_backend(ctx.plan.backend):  # activation checkpointing repeats the forward pass here
+    checks.first_derivative()
+    previous = force_backend(ctx.plan.backend)  # activation checkpointing repeats the forward pass here
+    try:
         return ctx.saved_tensors
+    finally:
+        force_backend(previous)
 
 
 def needs_grad(value: object) -> bool:
     return isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled()
 
 
-def sparse_rows(rows: Tensor, values: Tensor, like: Tensor) -> Tensor:
+def sparse_rows(rows: Array, values: Array, like: Array) -> Tensor:
     """A gradient for `like` that holds only these rows, which are ascending and distinct."""
+    rows, values = xp.shared(rows, numpy=False), xp.shared(values, numpy=False)
     rows = rows[None].clone()  # autograd copies the values too, unless nothing else holds the indices
     return torch.sparse_coo_tensor(rows, values, like.shape, is_coalesced=True, check_invariants=False)

@@ -51,4 +51,9 @@ class _Pairs(torch.autograd.Function):
         return dx if plan.need_x else None, d_refs if plan.need_refs else None, *(None,) * 8
 
 
-pair_loss = entry(_Pairs)
+def _elements(x: Tensor, refs: Tensor | None, *_: object) -> int:
+    (batch, features), count = x.shape, (x if refs is None else refs).shape[0]
+    return max(batch * count, batch * features, count * features)
+
+
+pair_loss = entry(_Pairs, _elements)

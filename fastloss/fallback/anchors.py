@@ -19,11 +19,6 @@ _TEMPORARIES = 32  # block-sized tensors alive at once, when one group holds nea
 _MIN_ROWS = 128  # fewer make the products slow
 
 
-def takes_numpy(x: Tensor, count: int) -> bool:
-    batch, features = x.shape
-    return xp.suits_numpy(x, max(batch * count, batch * features, count * features))
-
-
 def blocking(plan: PairPlan, x: Tensor, count: int) -> tuple[int, int]:
     """Anchors in a block, and how many anchors' slopes are kept for the backward pass."""
     width, exact = max(count, x.shape[1]), accumulator(plan.product).itemsize
@@ -49,7 +44,7 @@ class Anchors:
     ) -> None:
         self.plan, self.x, self.count, self.exact = plan, x, x.shape[0], accumulator(plan.product)
         self.numbers, self.kept, self.refs, self.self_index = numbers, kept, Vectors(*vectors), self_index
-        self.numpy, refs = not isinstance(kept, Tensor), vectors[0].shape[0]
+        refs = vectors[0].shape[0]
         self.host = xp.on_host(x)  # there the labels are NumPy's at any size
         self.ref_labels, self.picks = xp.shared(integers[:refs], self.host), integers[refs:].reshape(-1, 2)
         self.labels = self.ref_labels if plan.mirrored else xp.given(labels, torch.int64, self.host)
@@ -65,7 +60,7 @@ class Anchors:
             anchors = self.labels == self.plan.ignore_index
         if marked(refs) is None and marked(anchors) is None:
             return None, None
-        return xp.shared(anchors | refs.all(), self.numpy), xp.shared(refs | anchors.all(), self.numpy)
+        return xp.beside(anchors | refs.all(), self.x), xp.beside(refs | anchors.all(), self.x)
 
     @cached_property
     def pivot(self) -> Array:
@@ -84,7 +79,7 @@ class Anchors:
     def vectors(self, rows: slice) -> Vectors:
         if self.plan.mirrored:
             return Vectors(*[part[rows] for part in self.refs if part is not None])
-        x = xp.given(self.x[rows], self.exact, self.numpy)
+        x = xp.given(self.x[rows], self.exact)
         vectors = Vectors(*allocate_vectors(self.plan, x, x.shape[0], self.exact))
         normalize(self.plan, x, None if self.ignored is None else self.ignored[rows], vectors)
         if self.plan.measure != "dot":

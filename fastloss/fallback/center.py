@@ -1,6 +1,5 @@
 """Center loss."""
 
-import torch
 from torch import Tensor
 
 from fastloss import arrays as xp
@@ -12,11 +11,12 @@ from fastloss.plans import IGNORED, CenterPlan
 def center_forward(plan: CenterPlan, results: list[Tensor], x: Tensor, centers: Tensor, labels: Tensor) -> None:
     loss, offsets, target, divisors = results
     numpy = xp.suits_numpy(x, x.shape[0])
-    ids = xp.shared(target.copy_(labels), numpy)
+    target[:] = labels
+    ids = xp.shared(target, numpy)
     checks.label_range(ids, centers.shape[0], plan.ignore_index)
     ignored, count = marked(ids == plan.ignore_index), max(x.shape[0], 1)
-    own = centers.index_select(0, target if ignored is None else target.clamp(0, centers.shape[0] - 1))
-    torch.sub(x.to(offsets.dtype), own, out=offsets)
+    own = xp.take(centers, target if ignored is None else xp.minimum(xp.maximum(target, 0), centers.shape[0] - 1))
+    xp.subtract(xp.cast(x, offsets), own, out=offsets)
     if ignored is not None:
         xp.fill(ids, ignored, IGNORED)
         xp.fill(xp.shared(offsets, numpy), ignored[:, None], 0.0)
@@ -29,4 +29,5 @@ def center_forward(plan: CenterPlan, results: list[Tensor], x: Tensor, centers: 
 
 
 def center_backward(plan: CenterPlan, results: list[Tensor], values: Tensor, target: Tensor, _: Tensor) -> None:
-    add_rows(pages.warm(results[0]).zero_(), target.clamp(min=0), values)
+    pages.warm(results[0])[...] = 0.0
+    add_rows(results[0], xp.maximum(target, 0), values)

@@ -12,7 +12,7 @@ from fastloss.fallback.head_targets import STATE_FIELDS, Batch, find_targets
 from fastloss.fallback.head_tiles import tiling
 from fastloss.fallback.primitives import gradient_dtype, without
 from fastloss.outputs import class_count, sub_centers
-from fastloss.plans import FIELDS, HeadPlan, accumulator
+from fastloss.plans import HeadPlan, accumulator
 
 
 def allocate_head_forward(
@@ -25,11 +25,11 @@ def allocate_head_forward(
         rows,
         predicted,
         pages.warm(matrix),
-        x.new_empty((3, batch), dtype=torch.int64),
-        x.new_empty((STATE_FIELDS, batch), dtype=exact),
-        x.new_empty((class_count(weight, classes) * centers if plan.normalize_weight else 0, 1), dtype=exact),
-        pages.warm(x.new_empty((kept * centers, batch), dtype=gradient_dtype(plan.product, x))),
-        x.new_empty(((kept + size - 1) // size, batch), dtype=exact),
+        xp.empty(x, (3, batch), torch.int64),
+        xp.empty(x, (STATE_FIELDS, batch), exact),
+        xp.empty(x, (class_count(weight, classes) * centers if plan.normalize_weight else 0, 1), exact),
+        pages.warm(xp.empty(x, (kept * centers, batch), gradient_dtype(plan.product, x))),
+        xp.empty(x, ((kept + size - 1) // size, batch), exact),
     ]
 
 
@@ -48,7 +48,7 @@ def head_forward(
     scale: Number,
 ) -> None:
     rows, predicted, matrix, places, state, *saved = results
-    numpy = xp.suits_numpy(x, x.numel())
+    numpy = xp.suits_numpy(x, x.shape[0] * x.shape[1])
     rows, places, state = xp.shared(rows, numpy), xp.shared(places, numpy), xp.shared(state, numpy)
     find_targets(plan, labels, weight.shape[0], places)
     batch = Batch(plan, x, places, state)
@@ -75,14 +75,14 @@ def head_backward(
     state: Tensor,
     *saved: Tensor,
 ) -> None:
-    numpy = xp.suits_numpy(x, x.numel())
+    numpy = xp.suits_numpy(x, x.shape[0] * x.shape[1])
     batch = Batch(plan, x, xp.shared(places, numpy), xp.shared(state, numpy))
     if not x.shape[0] or (batch.ignored is not None and xp.on_host(x) and batch.ignored.all()):
         for gradient in results:
-            gradient.zero_()
+            gradient[...] = 0.0
         return
-    d_rows = state.new_zeros((FIELDS, x.shape[0])) if d_rows is None else d_rows
-    upstream = without(xp.given(d_rows, state.dtype, numpy).T, batch.ignored)
+    upstream = xp.zeros_like(batch.state) if d_rows is None else xp.given(d_rows, batch.exact, numpy)
+    upstream = without(upstream.T, batch.ignored)
     sweep = Sweep(batch, weight, bias, classes, tiling(plan, x, weight, classes)[0], Saved(*saved))
     pulled = tile_gradients(sweep, upstream, d_matrix, *results[1:3])
     batch.add_gradients(weight, upstream, xp.shared(pulled, numpy), results)

@@ -13,26 +13,22 @@ from fastloss.plans import OTHERS, TOTAL
 
 def tile_gradients(sweep: Sweep, upstream: Array, d_matrix: Tensor | None, d_weight: Tensor, d_bias: Tensor) -> Array:
     """Fills the gradients of the weight and the bias, and returns what the weights pull each row towards."""
-    plan, saved, upstream = sweep.plan, sweep.saved, xp.shared(upstream, sweep.numpy)
+    plan, saved, upstream = sweep.plan, sweep.saved, xp.beside(upstream, d_weight)
     slope = upstream[:, OTHERS] / xp.maximum(sweep.state[SUM], 1.0)  # a sum is at least 1, or 0 with no other class
     shift = xp.contiguous(upstream[:, TOTAL]) if plan.smooth else None
-    given = xp.given(d_matrix, sweep.batch.exact, sweep.numpy) if plan.matrix else None
     operand, pulled = xp.cast(sweep.scaled, saved.kept), xp.zeros_like(sweep.scaled)
     scattered = sweep.classes is not None and not plan.compact
     if scattered:
-        d_weight.zero_()
-        d_bias.zero_()
-    in_place = (
-        not scattered and d_weight.dtype == sweep.batch.exact and (d_weight.dim() == 2 or d_weight.is_contiguous())
-    )
-    whole = xp.shared(d_weight.flatten(0, -2), sweep.numpy) if in_place and plan.need_weight else None
+        d_weight[...], d_bias[...] = 0.0, 0.0
+    in_place = plan.need_weight and not scattered and d_weight.dtype == pulled.dtype
+    in_place = in_place and (d_weight.ndim == 2 or (isinstance(d_weight, Tensor) and d_weight.is_contiguous()))
 
     for tile in sweep.tiles():
-        if given is None:
+        if d_matrix is None or not plan.matrix:
             gradient = _logit_gradient(sweep, tile, slope, shift)
         else:
             gradient = xp.empty(operand, (tile.weight.shape[0], operand.shape[0]), sweep.batch.exact)
-            gradient[:] = given[:, tile.span].T
+            gradient[:] = d_matrix[:, tile.span].T
         if plan.need_bias:
             _store(d_bias, tile, xp.sum(gradient, 1)[:, 0], scattered)
         factors = saved.factors[tile.columns] if plan.normalize_weight else None
@@ -40,8 +36,8 @@ def tile_gradients(sweep: Sweep, upstream: Array, d_matrix: Tensor | None, d_wei
         if plan.need_x:
             own = xp.cast(tile.weight, operand)
             pulled += product(own.T, gradient).T if _by_columns(own) else product(gradient.T, own)
-        if whole is not None:
-            _push(gradient, operand, tile.weight, factors, whole[tile.columns])
+        if in_place:
+            _push(gradient, operand, tile.weight, factors, d_weight[tile.span].reshape(tile.weight.shape))
         elif plan.need_weight:
             pushed = _push(gradient, operand, tile.weight, factors, xp.empty_like(tile.weight))
             _store(d_weight, tile, pushed.reshape(-1, *d_weight.shape[1:]), scattered)
@@ -85,6 +81,6 @@ def _push(gradient: Array, operand: Array, weight: Array, factors: Array, out: A
 
 def _store(gradient: Tensor, tile: Tile, values: Array, scattered: bool) -> None:
     if scattered:
-        add_rows(gradient, tile.ids, xp.shared(without(values, tile.padding), numpy=False).to(gradient.dtype))
+        add_rows(gradient, tile.ids, xp.cast(without(values, tile.padding), gradient))
     else:
-        xp.store(gradient[tile.span], values)
+        gradient[tile.span] = values

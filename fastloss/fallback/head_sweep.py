@@ -44,13 +44,9 @@ class Sweep:
     def __init__(
         self, batch: Batch, weight: Tensor, bias: Tensor | None, classes: Tensor | None, size: int, saved: Saved
     ) -> None:
-        self.batch, self.plan, self.size = batch, batch.plan, size
-        elements = max(weight.numel(), weight.shape[0] * sub_centers(weight) * batch.x.shape[0])
-        same_dtype = weight.dtype == saved.kept.dtype == batch.exact
-        self.numpy = numpy = batch.numpy and same_dtype and xp.suits_numpy(weight, elements)
-        self.weight, self.classes = xp.given(weight, weight.dtype, numpy), xp.given(classes, torch.int64, numpy)
-        self.bias, self.saved = xp.given(bias, batch.exact, numpy), Saved(*[xp.shared(part, numpy) for part in saved])
-        self.scaled, self.state = xp.shared(batch.scaled(), numpy), xp.shared(batch.state, numpy)
+        self.batch, self.plan, self.size, self.saved = batch, batch.plan, size, saved
+        self.weight, self.bias, self.classes = weight, xp.given(bias, batch.exact), classes
+        self.scaled, self.state = xp.beside(batch.scaled(), weight), xp.beside(batch.state, weight)
 
     def tiles(self) -> Iterator[Tile]:
         return tiles(self.weight, self.classes, self.size, self.scaled)
@@ -63,14 +59,13 @@ class Sweep:
             self.saved.factors[tile.columns] = length_of(tile.weight) ** -1
 
     def fill_matrix(self, matrix: Tensor) -> None:
-        out = xp.shared(matrix, self.numpy)
         for tile in self.tiles():
             self._find_factors(tile)
             factors = self.saved.factors[tile.columns] if self.plan.normalize_weight else length_of(tile.weight, False)
-            xp.multiply(product(self.scaled, tile.weight.T), factors.T, out=out[:, tile.span])
+            xp.multiply(product(self.scaled, tile.weight.T), factors.T, out=matrix[:, tile.span])
 
     def forward(self, rows: Array, predicted: Tensor) -> None:
-        plan, rows, saved = self.plan, xp.shared(rows, self.numpy), self.saved
+        plan, rows, saved = self.plan, xp.beside(rows, predicted), self.saved
         top = total = None
         for tile in self.tiles():
             self._find_factors(tile)
@@ -80,7 +75,7 @@ class Sweep:
             else:
                 logits, winners = self.logits(tile)
                 if plan.stats:
-                    _update_best(tile, logits, rows[BEST], xp.shared(predicted, self.numpy))
+                    _update_best(tile, logits, rows[BEST], predicted)
                 found = self.exponentials(tile, logits, winners)
                 top, total = (found.offset, found.sums) if top is None else _merged(top, total, found)
             if self.keeps(tile):
@@ -95,7 +90,7 @@ class Sweep:
         if plan.stats:
             predicted += plan.first_class
             if self.batch.ignored is not None:
-                predicted.masked_fill_(xp.shared(self.batch.ignored, numpy=False), -1)
+                xp.fill(predicted, xp.beside(self.batch.ignored, predicted), -1)
 
     @cached_property
     def _operand(self) -> Array:

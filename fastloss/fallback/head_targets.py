@@ -28,11 +28,11 @@ class Batch:
         self.absent = marked(self.target < 0)
         self.ignored = None if self.absent is None else marked(self.target == IGNORED)
         self.x = without(xp.given(x, self.exact, self.numpy), self.ignored)
-        self.safe_target = xp.shared(self.target if self.absent is None else xp.maximum(self.target, 0), numpy=False)
+        self.safe_target = xp.beside(self.target if self.absent is None else xp.maximum(self.target, 0), x)
 
     def own(self, parameter: Tensor) -> Array:
         """Each row's part of a weight or bias."""
-        return xp.shared(parameter.index_select(0, self.safe_target).to(self.exact), self.numpy)
+        return xp.shared(xp.given(xp.take(parameter, self.safe_target), self.exact), self.numpy)
 
     def scaled(self) -> Array:
         return self.x * self.state[ROW_FACTOR][:, None] if self.plan.normalize_x else self.x
@@ -48,7 +48,9 @@ class Batch:
             w = self._at_center(w)
         else:
             self.places[CENTER] = 0
-        self.places[SLOT] = self.target if classes is None else xp.beside(self._slots(classes), x)
+        self.places[SLOT] = (
+            self.target if classes is None else xp.beside(self._slots(xp.shared(classes, numpy=False)), x)
+        )
 
         w_norm, stats, state = xp.row_norm(w), rows[..., None], self.state[..., None]
         x_gain, w_gain = target_gain(x_norm, w_norm, scale, plan.normalize_x, plan.normalize_weight, plan.true_norms)
@@ -71,7 +73,7 @@ class Batch:
         return torch.where(target < 0, target, order[found])
 
     def add_gradients(self, weight: Tensor, upstream: Array, pulled: Array, results: list[Tensor]) -> None:
-        """Finish dx from what the other classes pull, and add the targets' terms. `upstream` is [B, FIELDS]."""
+        """Finish dx from what the other classes pull, and add the targets' terms. `upstream` is [B, fields]."""
         plan, (dx, d_weight, d_bias, d_scale), state = self.plan, results, self.state[..., None]
         w, upstream = without(self.own(weight), self.absent), without(upstream, self.absent)[..., None]
         own_dx, own_dw, own_scale = row_gradients(
@@ -80,8 +82,8 @@ class Batch:
             *(plan.normalize_x, plan.normalize_weight),
         )
         if plan.need_x:
-            xp.store(dx, without(own_dx, self.ignored))
-            xp.store(d_scale, without(own_scale[:, 0], self.ignored))
+            dx[:] = xp.beside(without(own_dx, self.ignored), dx)
+            d_scale[:] = xp.beside(without(own_scale[:, 0], self.ignored), dx)
         destination = xp.maximum(self.places[SLOT], 0) if plan.compact else self.safe_target
         if plan.need_weight:
             own_dw = without(own_dw, self.absent)

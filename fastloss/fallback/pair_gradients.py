@@ -5,7 +5,7 @@ from torch import Tensor
 from fastloss import arrays as xp
 from fastloss import outputs, pages
 from fastloss.arrays import Array
-from fastloss.fallback.anchors import Anchors, takes_numpy
+from fastloss.fallback.anchors import Anchors
 from fastloss.fallback.pair_measure import Vectors
 from fastloss.fallback.primitives import add_rows, product
 from fastloss.plans import PairPlan
@@ -26,19 +26,16 @@ def pair_backward(
     upstream: Tensor,
     labels: Tensor | None,
     self_index: Tensor | None,
+    terms: Tensor,
+    divisors: Tensor,
     *saved: Tensor,
 ) -> None:
-    (dx, d_refs), count = results, saved[5].shape[0]
-    if not (x.shape[0] and count):
-        dx.zero_()
-        d_refs.zero_()
+    (dx, d_refs), anchors = results, Anchors(plan, x, labels, self_index, *saved)
+    if not (anchors.count and anchors.ref_labels.shape[0]):
+        dx[...], d_refs[...] = 0.0, 0.0
         return
-    numpy = takes_numpy(x, count)
-    terms, divisors, *rest = [xp.shared(tensor, numpy) for tensor in saved]
-    anchors = Anchors(plan, x, labels, self_index, *rest)
     # Each anchor's share of the upstream gradient. Where its loss is NaN, so is this.
-    share = xp.given(upstream, anchors.exact, numpy) * plan.coefficient / divisors[1]
-    weights = (terms[0] - terms[0] + share)[:, None]
+    weights = (terms[0] - terms[0] + upstream * (plan.coefficient / divisors[1]))[:, None]
     if anchors.ignored is not None:
         xp.fill(weights, anchors.ignored[:, None], 0.0)
 
@@ -119,7 +116,4 @@ def _finish(
         xp.add_product(gradient, -xp.row_dot(gradient, vectors.units), vectors.units, out=gradient)
     if ignored is not None:
         xp.fill(gradient, ignored[:, None], 0.0)
-    if isinstance(gradient, Tensor):
-        xp.multiply(gradient, weight / vectors.lengths, out=out)
-    else:
-        xp.store(out, gradient * (weight / vectors.lengths))
+    xp.multiply(gradient, weight / vectors.lengths, out=out)

@@ -7,7 +7,7 @@ from fastloss import arrays as xp
 from fastloss import checks, outputs, pages
 from fastloss.arrays import Array
 from fastloss.checks import Number
-from fastloss.fallback.anchors import Anchors, blocking, takes_numpy
+from fastloss.fallback.anchors import Anchors, blocking
 from fastloss.fallback.pair_measure import allocate_vectors, center, normalize
 from fastloss.plans import PairPlan, accumulator
 
@@ -17,8 +17,8 @@ def allocate_pair_forward(plan: PairPlan, x: Tensor, refs: Tensor | None, *_: ob
     sparse = plan.mining == "batch_hard"
     return [
         *outputs.pair_results(plan, x),
-        pages.warm(x.new_empty((blocking(plan, x, count)[1], 2 if sparse else count), dtype=exact)),
-        x.new_empty(count + (2 * x.shape[0] if sparse else 0), dtype=torch.int64),  # the refs' labels, and the picks
+        pages.warm(xp.empty(x, (blocking(plan, x, count)[1], 2 if sparse else count), exact)),
+        xp.empty(x, count + (2 * x.shape[0] if sparse else 0), torch.int64),  # the refs' labels, and the picks
         *allocate_vectors(plan, x, count, exact),
     ]
 
@@ -33,14 +33,13 @@ def pair_forward(
     self_index: Tensor | None,
     *given: Number,
 ) -> None:
-    others = x if refs is None else refs
-    numpy, count = takes_numpy(x, others.shape[0]), others.shape[0]
-    results[6][:count] = labels if ref_labels is None else ref_labels  # type: ignore[assignment]
-    loss, terms, kinds, divisors, numbers, *saved = [xp.shared(result, numpy) for result in results]
+    (loss, terms, kinds, divisors, numbers, kept, integers, *vectors), others = results, x if refs is None else refs
+    count = others.shape[0]
+    integers[:count] = labels if ref_labels is None else ref_labels  # type: ignore[assignment]
     if labels is None:
-        checks.label_range(saved[1][:count], x.shape[0], plan.ignore_index)
+        checks.label_range(integers[:count], x.shape[0], plan.ignore_index)
     if self_index is not None:
-        checks.self_index(self_index.long(), count)
+        checks.self_index(xp.given(self_index, torch.int64), count)
     if not (x.shape[0] and count):
         terms[:], kinds[:] = 0.0, 0
         _reduce(plan.reduction, terms, loss, divisors)
@@ -50,18 +49,18 @@ def pair_forward(
     else:
         torch.stack([xp.number(value, numbers) for value in given], out=numbers)
 
-    anchors = Anchors(plan, x, labels, self_index, numbers, *saved)
-    normalize(plan, xp.given(others, anchors.exact, numpy), anchors.ignored_refs, anchors.refs)
+    anchors = Anchors(plan, x, labels, self_index, numbers, kept, integers, *vectors)
+    normalize(plan, xp.given(others, anchors.exact), anchors.ignored_refs, anchors.refs)
     if plan.measure != "dot":
         center(anchors.refs, anchors.pivot)
     lengths = anchors.refs.lengths.sum()
     for rows in anchors.spans():
-        vectors, block = anchors.vectors(rows), terms[:, rows, None]
+        own, block = anchors.vectors(rows), terms[:, rows, None]
         first, block[1], block[2], block[3] = anchors.mine(
-            rows, vectors, kinds[:, rows] if plan.stats else None, anchors.kept_slopes(rows)
+            rows, own, kinds[:, rows] if plan.stats else None, anchors.kept_slopes(rows)
         )
         # Mining can hide a NaN, so it is added here.
-        block[0] = first + (lengths if plan.mirrored else vectors.lengths + lengths) * 0.0
+        block[0] = first + (lengths if plan.mirrored else own.lengths + lengths) * 0.0
     if anchors.ignored is not None:
         xp.fill(terms, anchors.ignored, 0.0)
         xp.fill(kinds, anchors.ignored[: kinds.shape[1]], 0)

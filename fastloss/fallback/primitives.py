@@ -67,9 +67,9 @@ def linear(a: Tensor, b: Tensor, bias: Tensor | None, activation: str = "none") 
     return torch.ops.mkldnn._linear_pointwise.default(a, b.T, bias, activation, [], "")
 
 
-def gradient_dtype(requested: torch.dtype, like: Tensor) -> torch.dtype:
+def gradient_dtype(requested: torch.dtype, like: Array) -> torch.dtype:
     """The dtype of a head's kept exponentials and backward products: bfloat16 where it is asked for and is faster."""
-    if requested == torch.bfloat16 and like.is_cpu and _NATIVE_BF16:
+    if requested == torch.bfloat16 and isinstance(like, Tensor) and like.is_cpu and _NATIVE_BF16:
         return requested
     return accumulator(requested)
 
@@ -128,6 +128,6 @@ def without(values: Array, dropped: Array) -> Array:
     return xp.where(dropped.reshape(-1, *[1] * (values.ndim - 1)), 0.0, values)
 
 
-def tile_elements(like: Tensor) -> int:
+def tile_elements(like: Array) -> int:
     """How large a tile should be: within the cache on CPU, and worth a launch elsewhere."""
-    return 2**19 if like.is_cpu else 2**25
+    return 2**25 if isinstance(like, Tensor) and not like.is_cpu else 2**19

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastloss import checks, settings
 from fastloss.checks import Labels, Number
-from fastloss.engine.head import head_loss, head_rows
+from fastloss.engine.head import head_loss, head_rows, whole_head
 from fastloss.engine.operators import needs_grad
 from fastloss.engine.precision import product_dtype
 from fastloss.formulas import Formula
@@ -109,19 +109,27 @@ def classify(
     scale = 1.0 if head.scale is None else head.scale
     if subset.share is not None and isinstance(scale, Tensor) and plan.need_x:
         scale = subset.share(scale)
-    rows, predicted, _ = head_rows(x, weight, head.bias, scale, labels, subset.ids, plan)
-    if subset.merge is not None:
-        rows, predicted = subset.merge(rows, predicted)
-    loss = finish(rows, head, plan.backend, reduction, smoothing)
-    return (loss, HeadStats(predicted, rows[COS].detach())) if stats else loss
+    inputs = (x, weight, head.bias, scale, labels, subset.ids)
+    if subset.merge is None and head.psi is None:
+        loss_plan = _plan_loss(head, plan.backend, reduction, smoothing)
+        loss, *rest = whole_head(*inputs, head.m1, head.m2, head.m3, head.blend, loss_plan, plan)
+    else:
+        rows, _, predicted = head_rows(*inputs, plan)
+        rest = [rows, predicted] if subset.merge is None else list(subset.merge(rows, predicted))
+        loss = finish(rest[0], head, plan.backend, reduction, smoothing)
+    return (loss, HeadStats(rest[1], rest[0][COS].detach())) if stats else loss
 
 
 def finish(rows: Tensor, head: Head, backend: str, reduction: str, smoothing: float = 0.0) -> Tensor:
     """Apply the margin and the objective to the row statistics."""
-    built_in = head.psi is None
-    if not built_in:
+    if head.psi is not None:
         rows = torch.cat([rows[:COS], _custom_margin(rows[COS], head)[None], rows[COS + 1 :]])
-    plan = LossPlan(
+    return head_loss(rows, head.m1, head.m2, head.m3, head.blend, _plan_loss(head, backend, reduction, smoothing))[0]
+
+
+def _plan_loss(head: Head, backend: str, reduction: str, smoothing: float) -> LossPlan:
+    built_in = head.psi is None
+    return LossPlan(
         backend,
         head.margin.__name__,
         head.objective.__name__,
@@ -130,7 +138,6 @@ def finish(rows: Tensor, head: Head, backend: str, reduction: str, smoothing: fl
         smoothing,
         reduction,
     )
-    return head_loss(rows, head.m1, head.m2, head.m3, head.blend, plan)
 
 
 def _custom_margin(cos: Tensor, head: Head) -> Tensor:

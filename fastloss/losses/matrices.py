@@ -63,7 +63,7 @@ def plain_logits(x: Tensor, weight: Tensor, head: Head) -> Tensor:
 def _matrix(x: Tensor, weight: Tensor, head: Head, columns: Tensor | None) -> tuple[Tensor, Tensor, str]:
     flat, head = weight.flatten(0, -2), head._replace(bias=None)
     plan = plan_head(x, flat, head, Subset(), ignore_index=-1, smooth=False, stats=False, matrix=True)
-    rows, _, logits = head_rows(x, flat, None, 1.0 if head.scale is None else head.scale, columns, None, plan)
+    rows, logits, _ = head_rows(x, flat, None, 1.0 if head.scale is None else head.scale, columns, None, plan)
     if weight.dim() == 3:
         logits = logits.unflatten(1, weight.shape[:2]).max(2).values
     return logits, rows, plan.backend
