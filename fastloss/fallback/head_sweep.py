@@ -13,31 +13,22 @@ from torch import Tensor
 
 from fastloss import arrays as xp
 from fastloss.arrays import Array
+from fastloss.fallback.head_half import HalfProducts
 from fastloss.fallback.head_targets import SCALE, SLOT, SUM, TOP, Batch
-from fastloss.fallback.head_tiles import Folded, Tile, tiles
-from fastloss.fallback.primitives import length_of, linear, product
+from fastloss.fallback.head_tiles import Exponentials, Folded, Tile, drop_targets, tiles
+from fastloss.fallback.primitives import length_of, product
 from fastloss.formulas.geometry import LN_2, LOG2_E
 from fastloss.outputs import sub_centers
 from fastloss.plans import BEST, OTHERS, TOTAL
 
 EXCLUDED = -1.0  # stands for the exponential of a logit that label smoothing must not reach
 _LOWEST_OFFSET = -3e38
-_MIN_HALF_FEATURES = 256  # with fewer, rounding the operands costs too many digits
-_HEADROOM = 24.0  # how far below 0 the largest logit so far is put before a sigmoid
-_SIGMOID_IS_EXP = 2.0**-10  # up to this value, to within bfloat16's rounding
 
 
 class Saved(NamedTuple):
     factors: Array  # [C * K, 1], which normalise the weights
     kept: Array  # [kept * K, B] exponentials...
     offsets: Array  # ...and what was taken from their logits, [kept tiles, B]
-
-
-class Exponentials(NamedTuple):
-    values: Array  # [T * K, B]
-    offset: Array  # [1, B], as are the sums
-    sums: Array
-    logit_sums: Array = None  # with smoothing
 
 
 class Sweep:
@@ -58,10 +49,17 @@ class Sweep:
         if self.plan.normalize_weight:
             self.saved.factors[tile.columns] = length_of(tile.weight) ** -1
 
+    def factors(self, tile: Tile) -> Array:
+        return self.saved.factors[tile.columns] if self.plan.normalize_weight else None
+
+    def times_factors(self, tile: Tile, values: Array) -> Array:
+        """In place."""
+        return xp.multiply(values, self.factors(tile), out=values) if self.plan.normalize_weight else values
+
     def fill_matrix(self, matrix: Tensor) -> None:
         for tile in self.tiles():
             self._find_factors(tile)
-            factors = self.saved.factors[tile.columns] if self.plan.normalize_weight else length_of(tile.weight, False)
+            factors = self.factors(tile) if self.plan.normalize_weight else length_of(tile.weight, False)
             xp.multiply(product(self.scaled, tile.weight.T), factors.T, out=matrix[:, tile.span])
 
     def forward(self, rows: Array, predicted: Tensor) -> None:
@@ -69,21 +67,18 @@ class Sweep:
         top = total = None
         for tile in self.tiles():
             self._find_factors(tile)
-            found = self._half_exponentials(tile, top) if top is not None and self._may_round(tile) else None
-            if found is not None:
-                total = xp.add_product(total, found.sums, xp.exp2(found.offset - top))
+            if found := self._half_exponentials(tile, top):
+                part = xp.maximum(found.offset + found.sums.log2(), _LOWEST_OFFSET), torch.ones_like(found.sums)
             else:
                 logits, winners = self.logits(tile)
                 if plan.stats:
                     _update_best(tile, logits, rows[BEST], predicted)
                 found = self.exponentials(tile, logits, winners)
-                top, total = (found.offset, found.sums) if top is None else _merged(top, total, found)
+                # A weight that is not finite makes every loss NaN. A normalised one's factor sees to that.
+                part = found.offset, found.sums if plan.normalize_weight else found.sums + tile.weight.sum() * 0.0
+            top, total = part if top is None else _merged(top, total, *part)
             if self.keeps(tile):
-                saved.offsets[tile.number] = found.offset
-                if found.values is not None:
-                    saved.kept[tile.columns] = found.values
-            if not plan.normalize_weight:  # a weight that is not finite makes every loss NaN
-                total = total + tile.weight.sum() * 0.0
+                saved.kept[tile.columns], saved.offsets[tile.number] = found.values, found.offset
             if plan.smooth:
                 rows[TOTAL] += found.logit_sums[0] * LN_2
         self.state[TOP], self.state[SUM], rows[OTHERS] = top, total, (xp.log2(total) + top) * LN_2
@@ -96,11 +91,15 @@ class Sweep:
     def _operand(self) -> Array:
         return (self.scaled * LOG2_E).T
 
+    def _room(self, tile: Tile) -> Array:
+        """The tile's place among the kept exponentials, if they can be worked out there."""
+        usable = self.keeps(tile) and self.saved.kept.dtype == self.scaled.dtype and self.weight.ndim == 2
+        return self.saved.kept[tile.columns] if usable else None
+
     def logits(self, tile: Tile) -> tuple[Array, Array]:
         """[T, B] logits, and with sub-centers a [T, K, B] mask of ones at each winner."""
-        logits, winners = xp.contiguous(product(tile.weight, self._operand)), None
-        if self.plan.normalize_weight:
-            logits *= self.saved.factors[tile.columns]
+        logits = xp.contiguous(product(tile.weight, self._operand, room=self._room(tile)))
+        logits, winners = self.times_factors(tile, logits), None
         if (centers := sub_centers(self.weight)) > 1:
             winners = logits.reshape(-1, centers, logits.shape[1])
             logits = xp.amax(winners, 1)[:, 0]
@@ -113,30 +112,19 @@ class Sweep:
             xp.fill(logits, tile.padding[:, None], -math.inf)
         return logits, winners
 
-    def _drop_targets(self, tile: Tile, values: Array, fill: float) -> None:
-        local = self.batch.places[SLOT] - tile.span.start
-        if xp.on_host(values):
-            local = xp.shared(local, numpy=True)
-            (rows,) = ((local >= 0) & (local < values.shape[0])).nonzero()
-            xp.shared(values, numpy=True)[local[rows], rows] = fill
-        else:
-            index = local.clamp(0, values.shape[0] - 1)[None]
-            values.scatter_(0, index, values.gather(0, index).masked_fill_(index == local, fill))
-
     def exponentials(self, tile: Tile, logits: Array, winners: Array) -> Exponentials:
-        """Overwrites the logits. The values are None if they went straight to their place among the kept."""
+        """Overwrites the logits."""
         if self.plan.filter_above < math.inf:
             passed = 1.0 - xp.above(logits, self.state[SCALE] * (self.plan.filter_above * LOG2_E))
             xp.fill(logits, passed == 0, 0.0)
             winners = _both(winners, passed)
-        self._drop_targets(tile, logits, -math.inf)
+        drop_targets(logits, self._slots(tile), -math.inf)
         folded, logit_sums = Folded(logits), None
         offset = xp.maximum(folded.over_classes(xp.amax, logits), _LOWEST_OFFSET)
         if self.plan.smooth:
             present = xp.above(logits, -math.inf)
             logit_sums, winners = xp.sum(xp.maximum(logits, _LOWEST_OFFSET) * present, 0), _both(winners, present)
-        direct = winners is None and self.keeps(tile) and self.saved.kept.dtype == logits.dtype
-        values = self.saved.kept[tile.columns] if direct else logits
+        values = logits if (room := self._room(tile)) is None else room
         xp.subtract(folded.view(logits), folded.repeated(offset), out=folded.view(values))
         sums = folded.over_classes(xp.sum, xp.exp2(values, out=values))
         if winners is not None:
@@ -144,39 +132,35 @@ class Sweep:
             if self.plan.smooth:
                 values += winners + EXCLUDED
             values = values.reshape(-1, logits.shape[1])
-        return Exponentials(None if direct else values, offset, sums, logit_sums)
-
-    def _may_round(self, tile: Tile) -> bool:
-        """A tile that the backward pass computes again must come out the same there."""
-        plan, plain = self.plan, self.weight.ndim == 2 and self.bias is None and tile.padding is None
-        if self.saved.kept.dtype != torch.bfloat16 or self.scaled.shape[1] < _MIN_HALF_FEATURES or not plain:
-            return False
-        return not (plan.stats or plan.smooth or plan.filter_above < math.inf) and (self.keeps(tile) or not plan.keeps)
+        values = values if self.plan.smooth else self.times_factors(tile, values)
+        return Exponentials(values, offset, sums, logit_sums)
 
     @cached_property
-    def _half_operand(self) -> Tensor:
-        return self.scaled.bfloat16().T
+    def _half(self) -> HalfProducts | None:
+        plan, plain = self.plan, self.weight.ndim == 2 and self.bias is None
+        plain = plain and not (plan.stats or plan.smooth or plan.filter_above < math.inf)
+        return HalfProducts(self.scaled) if plain and self.saved.kept.itemsize == 2 else None
 
-    def _half_exponentials(self, tile: Tile, top: Tensor) -> Exponentials | None:
-        """By a bfloat16 product, or None if a logit is far above the largest so far.
+    def _half_exponentials(self, tile: Tile, top: Array) -> Exponentials | None:
+        """Not for a tile that the backward pass computes again, as it must come out the same there."""
+        if self._half is None or tile.padding is not None or (self.plan.keeps and not self.keeps(tile)):
+            return None
+        found = self._half.exponentials(tile.weight, self.factors(tile), self._slots(tile), top)
+        if found is not None and self.plan.keeps:
+            self.times_factors(tile, found.values)
+        return found
 
-        Such a product would round each logit. But oneDNN can take a sigmoid first, and far below 0 that is `exp`.
-        """
-        shift = (top[0] * -LN_2 - _HEADROOM).bfloat16()
-        weight = tile.weight * self.saved.factors[tile.columns] if self.plan.normalize_weight else tile.weight
-        values = linear(weight.bfloat16(), self._half_operand, shift, "sigmoid")
-        self._drop_targets(tile, values.view(torch.int16), 0)
-        sums = Folded(values).over_classes(xp.sum, values.float())
-        return Exponentials(values, shift.float()[None] * -LOG2_E, sums) if sums.max() < _SIGMOID_IS_EXP else None
+    def _slots(self, tile: Tile) -> Array:
+        return self.batch.places[SLOT] - tile.span.start
 
 
 def _both(winners: Array, mask: Array) -> Array:
     return mask[:, None] if winners is None else xp.multiply(winners, mask[:, None], out=winners)
 
 
-def _merged(top: Array, total: Array, tile: Exponentials) -> tuple[Array, Array]:
-    higher = xp.maximum(top, tile.offset)
-    return higher, xp.add_product(total * xp.exp2(top - higher), tile.sums, xp.exp2(tile.offset - higher))
+def _merged(top: Array, total: Array, offset: Array, sums: Array) -> tuple[Array, Array]:
+    higher = xp.maximum(top, offset)
+    return higher, xp.add_product(total * xp.exp2(top - higher), sums, xp.exp2(offset - higher))
 
 
 def _update_best(tile: Tile, logits: Array, best: Array, predicted: Array) -> None:

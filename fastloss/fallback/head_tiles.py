@@ -20,9 +20,8 @@ _TEMPORARIES = 16  # tile-sized tensors alive at once, and the gaps that the all
 def tiling(plan: HeadPlan, x: Tensor, weight: Tensor, classes: Tensor | None) -> tuple[int, int]:
     """Classes in a tile, and how many classes' exponentials are kept for the backward pass."""
     batch, centers, exact = max(x.shape[0], 1), sub_centers(weight), accumulator(plan.product).itemsize
-    class_elements = centers * max(batch, x.shape[1])
-    class_bytes = _TEMPORARIES * class_elements * exact
-    size = max(tile_elements(x) // class_elements, 256)
+    class_bytes = _TEMPORARIES * centers * max(batch, x.shape[1]) * exact
+    size = max(2 * tile_elements(x) // (centers * max(batch, x.shape[1] // 2)), 256)  # few passes, so twice the usual
     size = max(min(size, plan.workspace // 2 // class_bytes), 16) // 16 * 16
     tile_bytes = batch * (size * centers * gradient_dtype(plan.product, x).itemsize + exact)
     tiles = max(plan.workspace - size * class_bytes, 0) // tile_bytes if plan.keeps else 0
@@ -48,6 +47,24 @@ def tiles(weight: Array, classes: Array, size: int, like: Array) -> Iterator[Til
         rows = weight[span] if ids is None else without(xp.take(weight, ids), padding)
         rows = xp.cast(rows if rows.ndim == 2 else rows.reshape(-1, weight.shape[-1]), like)
         yield Tile(number, span, slice(start * centers, span.stop * centers), ids, padding, rows)
+
+
+class Exponentials(NamedTuple):
+    values: Array  # [T * K, B]; without smoothing, times the weights' factors, as both backward products want them
+    offset: Array  # [1, B], as are the sums
+    sums: Array
+    logit_sums: Array = None  # with smoothing
+
+
+def drop_targets(values: Array, slots: Array, fill: float) -> None:
+    """Overwrite each row's target in a [T, B] tile, if its slot there is one of the tile's."""
+    if xp.on_host(values):
+        slots = xp.shared(slots, numpy=True)
+        (rows,) = ((slots >= 0) & (slots < values.shape[0])).nonzero()
+        xp.shared(values, numpy=True)[slots[rows], rows] = fill
+    else:
+        index = slots.clamp(0, values.shape[0] - 1)[None]
+        values.scatter_(0, index, values.gather(0, index).masked_fill_(index == slots, fill))
 
 
 class Folded:

@@ -24,34 +24,32 @@ _WORTH_A_COPY = 96  # multiply-adds that oneDNN must do on an element to earn ba
 torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
 
 
-def product(a: Array, b: Array, bias: Array = None, out: Array = None) -> Array:
-    """a @ b + bias. `out` has the operands' dtype."""
-    if isinstance(a, Tensor):
-        columns = b.shape[1]
-        if bias is out is None and _WORTH_A_COPY <= columns < a.numel() / sum(a.shape) and not a.is_contiguous():
-            return product(b.T.contiguous(), a.T).T  # b and the result are less to transpose than a
-        if _suits_onednn(a, b, out):
-            result = linear(a, b, bias)
-            return result if out is None else out.copy_(result)
-        if a.shape[1] == 1 and bias is None:
-            return torch.mul(a, b, out=out)
-        return torch.mm(a, b, out=out) if bias is None else torch.addmm(bias, a, b, out=out)
-    if a.shape[0] * b.size <= _NUMPY_MAX_WORK:
-        result = np.matmul(a, b, out=out)
-    else:
-        result = torch.mm(torch.from_numpy(a), torch.from_numpy(b), out=xp.shared(out, numpy=False)).numpy()
-    return result if bias is None else np.add(result, bias, out=result)
+def product(a: Array, b: Array, bias: Array = None, room: Array = None) -> Array:
+    """a @ b + bias. It is written to `room`, which has the operands' dtype, where that saves a copy."""
+    if not isinstance(a, Tensor):
+        if a.shape[0] * b.size <= _NUMPY_MAX_WORK:
+            result = np.matmul(a, b, out=room)
+        else:
+            result = torch.mm(torch.from_numpy(a), torch.from_numpy(b)).numpy()
+        return result if bias is None else np.add(result, bias, out=result)
+    if bias is None and _WORTH_A_COPY <= b.shape[1] < a.numel() / max(sum(a.shape), 1) and not a.is_contiguous():
+        return product(b.T.contiguous(), a.T).T  # b and the result are less to transpose than a
+    if _suits_onednn(a, b, room):
+        return linear(a, b, bias)
+    if bias is not None:
+        return torch.addmm(bias, a, b, out=room)
+    return (torch.mul if a.shape[1] == 1 else torch.mm)(a, b, out=room)
 
 
-def _suits_onednn(a: Tensor, b: Tensor, out: Tensor | None) -> bool:
+def _suits_onednn(a: Tensor, b: Tensor, room: Tensor | None) -> bool:
     """In float32 it is up to twice as fast as `mm` on AMD processors, but it copies what `mm` takes as it is."""
     (rows, inner), columns = a.shape, b.shape[1]
     return (
         rows * inner * columns >= _ONEDNN_MIN_WORK
         and min(rows, inner) >= 8
-        and (a.is_contiguous() or columns >= 2 * _WORTH_A_COPY)
+        and (a.is_contiguous() or min(rows, columns // 2) >= _WORTH_A_COPY)
         and (_is_dense(b) or rows >= _WORTH_A_COPY)
-        and (out is None or inner >= _WORTH_A_COPY)
+        and (room is None or inner >= _WORTH_A_COPY)
         and (_ONEDNN and a.is_cpu and a.dtype == torch.float32)
     )
 

@@ -1,6 +1,7 @@
 """How kernels receive and address their arguments. Every offset is 64-bit before it is multiplied."""
 
-from typing import TypeAlias
+from functools import lru_cache
+from typing import Self, TypeAlias
 
 import triton
 import triton.language as tl
@@ -14,8 +15,23 @@ Strided: TypeAlias = tl.tuple
 Option: TypeAlias = tl.tuple
 
 
+class Constant(tl.constexpr):
+    """A global for kernels. Each launch compares every global with a copy, and `tl.constexpr` is slow at that."""
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        return self
+
+    def __ne__(self, other: object) -> bool:
+        return self is not other and super().__ne__(other)
+
+
 def strided(tensor: Tensor | None) -> Strided:
     return None if tensor is None else (tensor, *tensor.stride())
+
+
+@lru_cache
+def _constants(values: tuple[int, ...]) -> tuple[tl.constexpr, ...]:
+    return tuple(map(tl.constexpr, values))
 
 
 def vectors(tensor: Tensor | None) -> Strided:
@@ -23,7 +39,7 @@ def vectors(tensor: Tensor | None) -> Strided:
     alone, so they are compiled in, which frees the registers that would hold a pointer to each row."""
     if tensor is None or tensor.stride(-1) != 1:
         return strided(tensor)
-    return tensor, *map(tl.constexpr, tensor.stride())
+    return tensor, *_constants(tensor.stride())
 
 
 def option(value: Number) -> Option:

@@ -6,12 +6,12 @@ import triton.language as tl
 from torch import Tensor
 
 from fastloss.formulas import geometry
-from fastloss.kernels.access import Strided, block, ceil_div, strided, vectors
+from fastloss.kernels.access import Constant, Strided, block, ceil_div, strided, vectors
 from fastloss.kernels.prepare import DEFICIT, SIZE, Vectors
 from fastloss.kernels.product import tile_product
 from fastloss.kernels.tiles import fitted, tiles_for
 
-NEAR = tl.constexpr(geometry.NEAR)
+NEAR = Constant(geometry.NEAR)
 
 
 @triton.jit(do_not_specialize=["batch", "count", "diagonal"])

@@ -7,13 +7,13 @@ from torch import Tensor
 from fastloss import plans
 from fastloss.checks import Number
 from fastloss.formulas import objectives
-from fastloss.kernels.access import Option, option, read_option
+from fastloss.kernels.access import Constant, Option, option, read_option
 from fastloss.kernels.lowering import lowered, named
 from fastloss.kernels.targets import BEST, BIAS, COS, COUNT, GAIN, HAS_TARGET, OTHERS, SIN, TOTAL
 from fastloss.plans import LossPlan
 
 row_loss = lowered(objectives.row_loss)
-D_M2, D_M3 = tl.constexpr(plans.D_M2), tl.constexpr(plans.D_M3)
+D_M2, D_M3 = Constant(plans.D_M2), Constant(plans.D_M3)
 
 
 @triton.jit(do_not_specialize=["batch", "mean"])

@@ -9,6 +9,7 @@ import triton.language as tl
 
 from fastloss.formulas import FORMULAS, Formula
 from fastloss.kernels import xp
+from fastloss.kernels.access import Constant
 
 # Triton evaluates the annotations of the arguments too, and takes only its own types there.
 _TRITON_NAMES = {"xp": xp, "tl": tl, "Tensor": tl.tensor, "Formula": tl.constexpr, "bool": tl.constexpr}
@@ -22,7 +23,7 @@ def lowered(function: Formula) -> Any:
     for name in function.__code__.co_names:
         value = function.__globals__.get(name)
         if isinstance(value, (int, float)):
-            scope[name] = tl.constexpr(value)
+            scope[name] = Constant(value)
         elif isinstance(value, FunctionType) and value is FORMULAS.get(value.__name__):
             scope[name] = lowered(value)
     return triton.jit(FunctionType(function.__code__, scope, function.__name__))

@@ -5,14 +5,14 @@ import triton.language as tl
 from torch import Tensor
 
 from fastloss.formulas import geometry
-from fastloss.kernels.access import Strided, block, ceil_div, strided
+from fastloss.kernels.access import Constant, Strided, block, ceil_div, strided
 from fastloss.kernels.chunk import Chunk
 from fastloss.kernels.sweep import TILE_BEST, TILE_LANE, TILE_SUM, TILE_TOTAL
 from fastloss.kernels.targets import BEST, IGNORED, OTHERS, SUM, TOP, TOTAL
 from fastloss.kernels.tiles import CLASS_TILE
 from fastloss.plans import HeadPlan
 
-LN_2 = tl.constexpr(geometry.LN_2)
+LN_2 = Constant(geometry.LN_2)
 _ROWS, _TILES = 8, 128  # few rows a program, so that a small batch still spreads over the GPU
 
 

@@ -6,15 +6,15 @@ from torch import Tensor
 
 from fastloss import plans
 from fastloss.kernels import xp
-from fastloss.kernels.access import Strided, block, ceil_div, strided
+from fastloss.kernels.access import Constant, Strided, block, ceil_div, strided
 from fastloss.kernels.anchors import SIZES, Anchors, Backward, Table, anchor, compared, per_difference, weight
 from fastloss.kernels.lowering import named
 from fastloss.plans import PairPlan
 
-LOWEST = tl.constexpr(plans.LOWEST)
+LOWEST = Constant(plans.LOWEST)
 # What the forward pass leaves for each anchor. A pool's TOP is its largest term, and SLOPE multiplies exp(term - TOP).
 STATE_FIELDS = 7
-FLOOR, CEILING, RIVALS, POSITIVE_TOP, POSITIVE_SLOPE, NEGATIVE_TOP, NEGATIVE_SLOPE = map(tl.constexpr, range(7))
+FLOOR, CEILING, RIVALS, POSITIVE_TOP, POSITIVE_SLOPE, NEGATIVE_TOP, NEGATIVE_SLOPE = map(Constant, range(7))
 _SHAPE = {"ROWS": 4, "COLUMNS": 256, "num_warps": 4, "maxnreg": 255}
 
 

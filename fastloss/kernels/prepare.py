@@ -10,7 +10,7 @@ from torch import Tensor
 from fastloss.checks import Number
 from fastloss.formulas import geometry
 from fastloss.kernels import xp
-from fastloss.kernels.access import Option, Strided, at, block, option, padded, read_option, strided
+from fastloss.kernels.access import Constant, Option, Strided, at, block, option, padded, read_option, strided
 from fastloss.kernels.lowering import lowered
 from fastloss.kernels.stage import as_operand, divisor
 from fastloss.kernels.targets import check_labels
@@ -20,7 +20,7 @@ from fastloss.plans import PairPlan
 deficit = lowered(geometry.deficit)
 
 # The fields of `scalars`. The first is a similarity's factor, or for a distance the operand's squared norm.
-SIZE, DEFICIT, LIVE = map(tl.constexpr, range(3))
+SIZE, DEFICIT, LIVE = map(Constant, range(3))
 
 
 class Vectors(NamedTuple):

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastloss.formulas import geometry
-from fastloss.kernels.access import Strided, block, ceil_div, class_rows, strided, vectors
+from fastloss.kernels.access import Constant, Strided, block, ceil_div, class_rows, strided, vectors
 from fastloss.kernels.chunk import Chunk
 from fastloss.kernels.product import tile_product
 from fastloss.kernels.stage import divisor
@@ -20,11 +20,11 @@ from fastloss.kernels.targets import IGNORED, ROW_FACTOR, SCALE
 from fastloss.kernels.tiles import CLASS_TILE, fitted, precision, tiles_for
 from fastloss.plans import HeadPlan
 
-LOG2_E = tl.constexpr(geometry.LOG2_E)
+LOG2_E = Constant(geometry.LOG2_E)
 # Kept values and gradient operands reach this rather than 1, which gives float16 a range of 2^38.
-HEADROOM = tl.constexpr(16384.0)
+HEADROOM = Constant(16384.0)
 # The tables, [tiles, B] each, that a sweep leaves for `merge`.
-TILE_SUM, TILE_TOTAL, TILE_BEST, TILE_LANE = map(tl.constexpr, range(4))
+TILE_SUM, TILE_TOTAL, TILE_BEST, TILE_LANE = map(Constant, range(4))
 
 
 @triton.jit(do_not_specialize=["batch", "count", "first"])

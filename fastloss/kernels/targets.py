@@ -8,7 +8,7 @@ from fastloss import plans
 from fastloss.checks import Number
 from fastloss.formulas import geometry
 from fastloss.kernels import xp
-from fastloss.kernels.access import Option, Strided, at, block, option, read_option, strided
+from fastloss.kernels.access import Constant, Option, Strided, at, block, option, read_option, strided
 from fastloss.kernels.lowering import lowered
 from fastloss.kernels.stage import as_operand, divisor
 from fastloss.kernels.tiles import row_block
@@ -17,15 +17,15 @@ from fastloss.plans import HeadPlan
 cosine_and_sine = lowered(geometry.cosine_and_sine)
 target_gain = lowered(geometry.target_gain)
 
-ELSEWHERE, IGNORED = tl.constexpr(plans.ELSEWHERE), tl.constexpr(plans.IGNORED)
-OTHERS, TOTAL, COS, GAIN, BIAS, SIN, COUNT, HAS_TARGET, BEST = map(tl.constexpr, range(plans.FIELDS))
+ELSEWHERE, IGNORED = Constant(plans.ELSEWHERE), Constant(plans.IGNORED)
+OTHERS, TOTAL, COS, GAIN, BIAS, SIN, COUNT, HAS_TARGET, BEST = map(Constant, range(plans.FIELDS))
 
 # The fields of the [STATE_FIELDS, B] tensor that the kernels pass to each other.
 STATE_FIELDS = 7
-ROW_FACTOR = tl.constexpr(0)  # times the operand, it is x as the logits see it
-UNIT_FACTOR = tl.constexpr(1)  # times the operand, it is x normalised
-SCALE, X_GAIN, W_GAIN = tl.constexpr(2), tl.constexpr(3), tl.constexpr(4)
-TOP, SUM = tl.constexpr(5), tl.constexpr(6)  # the others' log-sum-exp is TOP + log2(SUM), in base 2
+ROW_FACTOR = Constant(0)  # times the operand, it is x as the logits see it
+UNIT_FACTOR = Constant(1)  # times the operand, it is x normalised
+SCALE, X_GAIN, W_GAIN = Constant(2), Constant(3), Constant(4)
+TOP, SUM = Constant(5), Constant(6)  # the others' log-sum-exp is TOP + log2(SUM), in base 2
 
 
 @triton.jit

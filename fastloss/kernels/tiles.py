@@ -91,6 +91,7 @@ def must_await(like: Tensor) -> bool:
     return capability(like) // 10 == 9
 
 
+@cache
 def fitted(size: int, length: int) -> int:
     """A tile side no longer than a constant `length` needs, and no shorter than tensor cores take."""
     return min(size, max(triton.next_power_of_2(length), 16))

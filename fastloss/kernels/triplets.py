@@ -8,12 +8,13 @@ import triton.language as tl
 from torch import Tensor
 
 from fastloss.formulas import pairs
+from fastloss.kernels.access import Constant
 from fastloss.kernels.anchors import SIZES, Anchors, Backward, Table, anchor, compared, per_difference, weight
 from fastloss.kernels.lowering import lowered
 from fastloss.plans import PairPlan
 
 triplet_term, triplet_kinds = lowered(pairs.triplet_term), lowered(pairs.triplet_kinds)
-NONE = tl.constexpr(2**31 - 1)
+NONE = Constant(2**31 - 1)
 
 
 @triton.jit

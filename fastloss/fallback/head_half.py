@@ -1,0 +1,54 @@
+"""A tile's exponentials from a bfloat16 product, on processors that multiply it faster.
+
+Such a product would round each logit, which costs several percent of its exponential. But oneDNN can take
+a sigmoid before it rounds, and far below 0 that is `exp`. So each row's logits are shifted down there.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastloss import arrays as xp
+from fastloss.fallback.head_tiles import Exponentials, Folded, drop_targets
+from fastloss.fallback.primitives import linear
+from fastloss.formulas.geometry import LN_2, LOG2_E
+
+_HEADROOM = 44.0  # how far below 0 the largest logit so far is put
+_MOST_SUM = 2.0**-10  # up to here the sigmoid is `exp`, to within bfloat16's rounding
+_LEAST_SUM = 2.0**-72  # and from here the smaller terms, times their factors, stay far from underflow
+# Rounded operands move a logit by about |x| |w| / sqrt(D) / 600. This allows scale 64 at D = 256.
+_MOST_SPREAD = 4.01
+_LEADING_SHARE = 0.25  # of a row's sum: such a term's error would not average out, so it is found in float32
+
+
+class HalfProducts:
+    def __init__(self, scaled: Tensor) -> None:
+        self.scaled, self.operand = scaled, scaled.bfloat16().T
+        self.spread = float(xp.row_norm(scaled).max()) / math.sqrt(scaled.shape[1])
+
+    def exponentials(
+        self, weight: Tensor, factors: Tensor | None, slots: Tensor, top: Tensor | None
+    ) -> Exponentials | None:
+        """None if they would not be accurate. `top` is [1, B], near the earlier tiles' log-sum-exp in base 2."""
+        if not self.spread * (float(xp.row_norm(weight).max()) if factors is None else 1.0) <= _MOST_SPREAD:
+            return None
+        weight = weight if factors is None else weight * factors
+        guess = self.scaled.new_zeros(len(self.scaled)) if top is None else top[0] * LN_2
+        shift = (-guess - _HEADROOM).bfloat16()
+        values, shift = linear(weight.bfloat16(), self.operand, shift, "sigmoid").float(), shift.float()
+        drop_targets(values, slots, 0.0)
+        sums = Folded(values).over_classes(xp.sum, values)
+        least, most = sums.aminmax()
+        if not (most < _MOST_SUM and (top is not None or least > _LEAST_SUM)):
+            return None
+
+        total = sums if top is None else sums + (guess + shift).exp_()
+        flat = np.flatnonzero(values.numpy() > total.numpy() * _LEADING_SHARE)
+        if len(flat):
+            classes, rows = map(torch.from_numpy, np.divmod(flat, len(shift)))
+            exact = xp.row_dot(xp.take(weight, classes), xp.take(self.scaled, rows))[:, 0].add_(shift[rows]).exp_()
+            sums[0].index_add_(0, rows, exact - values[classes, rows])
+            values[classes, rows] = exact
+        return Exponentials(values, shift[None] * -LOG2_E, sums)
