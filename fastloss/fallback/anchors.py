@@ -58,7 +58,7 @@ class Anchors:
             anchors = xp.arange(refs, self.count) < 0
         elif not self.plan.mirrored:
             anchors = self.labels == self.plan.ignore_index
-        if marked(refs) is None and marked(anchors) is None:
+        if marked(refs) is None and (anchors is refs or marked(anchors) is None):
             return None, None
         return xp.beside(anchors | refs.all(), self.x), xp.beside(refs | anchors.all(), self.x)
 
@@ -73,15 +73,19 @@ class Anchors:
             for first in range(start, stop, size):
                 yield slice(first, min(first + size, stop))
 
+    def ignored_in(self, rows: slice) -> Array:
+        return None if self.ignored is None else self.ignored[rows]
+
     def kept_slopes(self, rows: slice) -> Array:
         return self.kept[rows] if rows.start < self.kept.shape[0] else None
 
     def vectors(self, rows: slice) -> Vectors:
         if self.plan.mirrored:
-            return Vectors(*[part[rows] for part in self.refs if part is not None])
+            whole = rows.stop - rows.start >= self.count
+            return self.refs if whole else Vectors(*[part[rows] for part in self.refs if part is not None])
         x = xp.given(self.x[rows], self.exact)
         vectors = Vectors(*allocate_vectors(self.plan, x, x.shape[0], self.exact))
-        normalize(self.plan, x, None if self.ignored is None else self.ignored[rows], vectors)
+        normalize(self.plan, x, self.ignored_in(rows), vectors)
         if self.plan.measure != "dot":
             center(vectors, self.pivot)
         return vectors

@@ -21,7 +21,7 @@ def tiling(plan: HeadPlan, x: Tensor, weight: Tensor, classes: Tensor | None) ->
     """Classes in a tile, and how many classes' exponentials are kept for the backward pass."""
     batch, centers, exact = max(x.shape[0], 1), sub_centers(weight), accumulator(plan.product).itemsize
     class_bytes = _TEMPORARIES * centers * max(batch, x.shape[1]) * exact
-    size = max(2 * tile_elements(x) // (centers * max(batch, x.shape[1] // 2)), 256)  # few passes, so twice the usual
+    size = max(tile_elements(x) // (centers * max(batch, x.shape[1] // 2)), 256)
     size = max(min(size, plan.workspace // 2 // class_bytes), 16) // 16 * 16
     tile_bytes = batch * (size * centers * gradient_dtype(plan.product, x).itemsize + exact)
     tiles = max(plan.workspace - size * class_bytes, 0) // tile_bytes if plan.keeps else 0

@@ -11,7 +11,8 @@ from fastloss.fallback.primitives import add_rows, product
 from fastloss.plans import PairPlan
 
 _LONG_ROWS = 512  # for products with kept slopes, which need no temporaries
-_MIRROR_MIN_FEATURES = 192  # from here on, a transposition costs less than a product
+_MIRROR_MIN_FEATURES = 96  # from here on, a transposition costs less than a product
+_MIRROR_ROWS = 240  # a transposed read at a power of two would keep evicting itself from the cache
 
 
 def allocate_pair_backward(plan: PairPlan, *tensors: Tensor) -> list[Tensor]:
@@ -39,15 +40,26 @@ def pair_backward(
     if anchors.ignored is not None:
         xp.fill(weights, anchors.ignored[:, None], 0.0)
 
-    kept, both_sides = anchors.kept, plan.mirrored and not plan.symmetric
-    wide = x.shape[1] >= _MIRROR_MIN_FEATURES and 4 * kept.nbytes <= plan.workspace
+    both_sides, cheap = (
+        plan.mirrored and not plan.symmetric,
+        x.shape[1] >= _MIRROR_MIN_FEATURES or anchors.count <= _MIRROR_ROWS,
+    )
     if plan.mining == "batch_hard":
         _from_picks(anchors, weights, dx, d_refs)
-    elif both_sides and kept.shape[0] == anchors.count and (wide or anchors.count <= anchors.size):
-        scaled = kept * weights
-        _finish(plan, _pulled(plan, scaled + scaled.T, anchors.refs, anchors.refs), anchors.refs, anchors.ignored, dx)
+    elif both_sides and cheap and anchors.kept.shape[0] == anchors.count:
+        _mirrored(anchors, weights, dx)
     else:
         _by_blocks(anchors, weights, divisors, both_sides, dx, d_refs)
+
+
+def _mirrored(anchors: Anchors, weights: Array, dx: Array) -> None:
+    """The anchors are their own refs, so (G + G.T) @ x is one product."""
+    plan, kept, size = anchors.plan, anchors.kept, min(_MIRROR_ROWS, 8 * anchors.size)
+    for first in range(0, anchors.count, size):
+        rows = slice(first, first + size)
+        vectors, slopes = anchors.vectors(rows), kept[rows] * weights[rows]
+        slopes += (kept[:, rows] * weights).T
+        _finish(plan, _pulled(plan, slopes, vectors, anchors.refs), vectors, anchors.ignored_in(rows), dx[rows])
 
 
 def _by_blocks(anchors: Anchors, weights: Array, divisors: Array, both_sides: bool, dx: Tensor, d_refs: Tensor) -> None:
@@ -64,8 +76,7 @@ def _by_blocks(anchors: Anchors, weights: Array, divisors: Array, both_sides: bo
         if pulled is not None:
             xp.multiply(_pulled(plan, slopes, vectors, refs), weight, out=pulled[rows])
         elif plan.need_x:
-            ignored = None if anchors.ignored is None else anchors.ignored[rows]
-            _finish(plan, _pulled(plan, slopes, vectors, refs), vectors, ignored, dx[rows], weight)
+            _finish(plan, _pulled(plan, slopes, vectors, refs), vectors, anchors.ignored_in(rows), dx[rows], weight)
         if both_sides or plan.need_refs:
             if slopes.shape[1] < refs.units.shape[1]:  # transpose whichever is smaller
                 share = product((slopes * weight).T, vectors.operand).T

@@ -116,7 +116,9 @@ def length_of(vectors: Array, normalize: bool = True) -> Array:
 
 def marked(mask: Array) -> Array:
     """The mask, or None where the host can see that it marks nothing."""
-    return None if on_host(mask) and not np.count_nonzero(xp.shared(mask, numpy=True)) else mask
+    if isinstance(mask, Tensor):
+        return mask if not on_host(mask) or mask.numpy().any() else None
+    return mask if np.count_nonzero(mask) else None
 
 
 def without(values: Array, dropped: Array) -> Array:
@@ -128,4 +130,4 @@ def without(values: Array, dropped: Array) -> Array:
 
 def tile_elements(like: Array) -> int:
     """How large a tile should be: within the cache on CPU, and worth a launch elsewhere."""
-    return 2**25 if isinstance(like, Tensor) and not like.is_cpu else 2**19
+    return 2**25 if isinstance(like, Tensor) and not like.is_cpu else 2**20

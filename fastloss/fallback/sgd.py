@@ -11,7 +11,7 @@ from fastloss.plans import accumulator
 def sgd_rows(
     weight: Tensor, velocity: Tensor | None, rows: Tensor, gradient: Tensor, numbers: tuple[Number, ...], nesterov: bool
 ) -> None:
-    exact, step = accumulator(weight.dtype), max(tile_elements(weight) // 4 // gradient[0].numel(), 1)
+    exact, step = accumulator(weight.dtype), max(tile_elements(weight) // 8 // gradient[0].numel(), 1)
     for own, values in zip(rows.split(step), gradient.split(step), strict=True):
         before = 0.0 if velocity is None else velocity.index_select(0, own).to(exact)
         moved, after = sgd_step(weight.index_select(0, own).to(exact), before, values, *numbers, nesterov)  # type: ignore[arg-type, call-arg]
