@@ -14,7 +14,7 @@ from torch import Tensor
 
 Array: TypeAlias = Any  # a Tensor or an ndarray, whose stubs share too little to check
 
-_MOST_NUMPY_ELEMENTS = 2**15  # past this, PyTorch's threads and vector loops win
+_MOST_NUMPY_ELEMENTS = 2**16  # past this, PyTorch's threads and vector loops win
 _HOST = "cpu"
 _NUMPY_DTYPES = {torch.float32: np.float32, torch.float64: np.float64, torch.int64: np.int64}
 
@@ -62,6 +62,11 @@ def _either(for_tensors: Callable[..., Any], for_arrays: Callable[..., Any]) -> 
     return call
 
 
+def _fused(for_tensors: Callable[[Tensor], Tensor], for_arrays: Callable[[Array], Array]) -> Callable[..., Any]:
+    """For what PyTorch does in one vectorised pass and NumPy does not: only the shortest arrays stay NumPy's."""
+    return _either(for_tensors, lambda a: for_arrays(a) if a.size < 1024 else for_tensors(torch.from_numpy(a)).numpy())
+
+
 abs = _either(torch.abs, np.abs)
 atan2 = _either(torch.atan2, np.arctan2)
 cos = _either(torch.cos, np.cos)
@@ -71,8 +76,8 @@ log = _either(torch.log, np.log)
 log2 = _either(torch.log2, np.log2)
 sin = _either(torch.sin, np.sin)
 sqrt = _either(torch.sqrt, np.sqrt)
-sigmoid = _either(torch.sigmoid, lambda z: np.reciprocal(np.exp(-z) + 1.0))
-softplus = _either(lambda z: torch.nn.functional.softplus(z, threshold=40), lambda z: np.logaddexp(z, 0.0))
+sigmoid = _fused(torch.sigmoid, lambda z: np.reciprocal(np.exp(-z) + 1.0))
+softplus = _fused(lambda z: torch.nn.functional.softplus(z, threshold=40), lambda z: np.logaddexp(z, 0.0))
 
 add = _either(torch.add, np.add)
 subtract = _either(torch.sub, np.subtract)
@@ -95,7 +100,6 @@ contiguous = _either(Tensor.contiguous, np.ascontiguousarray)
 copy = _either(Tensor.clone, np.ndarray.copy)
 stable_order = _either(lambda a: a.argsort(stable=True), lambda a: a.argsort(kind="stable"))
 take = _either(lambda a, rows: a.index_select(0, rows), lambda a, rows: a.take(rows, 0))
-fill = _either(Tensor.masked_fill_, lambda a, mask, value: np.copyto(a, value, where=mask) or a)
 finite_or_zero = _either(lambda a: a.nan_to_num_(0.0, 0.0, 0.0), lambda a: fill(a, ~np.isfinite(a), 0.0))
 
 sum = _either(lambda a, axis: a.sum(axis, True), lambda a, axis: np.add.reduce(a, axis, keepdims=True))
@@ -106,6 +110,14 @@ amin = _either(lambda a, axis: a.amin(axis, True), lambda a, axis: np.minimum.re
 def above(a: Array, b: Array | float) -> Array:
     """1.0 where a > b, else 0.0."""
     return greater(a, b, out=empty_like(a))
+
+
+def fill(a: Array, mask: Array, value: float) -> Array:
+    """In place."""
+    if isinstance(a, Tensor):
+        return a.masked_fill_(mask, value)
+    np.copyto(a, value, where=mask)
+    return a
 
 
 def empty(like: Array, shape: int | Sequence[int], dtype: torch.dtype | None = None) -> Array:
@@ -122,8 +134,8 @@ def cast(a: Array, like: Array) -> Array:
     return a.to(like.dtype) if isinstance(a, Tensor) else a.astype(like.dtype, copy=False)
 
 
-def concatenate(parts: Sequence[Array], axis: int, out: Array = None) -> Array:
-    return (torch.cat if isinstance(parts[0], Tensor) else np.concatenate)(parts, axis, out=out)
+def concatenate(parts: list[Array], axis: int) -> Array:
+    return (torch.cat if isinstance(parts[0], Tensor) else np.concatenate)(parts, axis)
 
 
 def add_product(a: Array, b: Array, c: Array | float, out: Array = None) -> Array:

@@ -22,10 +22,11 @@ def test_variant(backend, name, dtype):
     assert_matches(backend, HEADS[name].loss, head_inputs(HEADS[name], dtype), dtype)
 
 
+@pytest.mark.parametrize("library", ["numpy", "torch"])
 @pytest.mark.parametrize("name", HEADS)
-def test_float64(name):
+def test_float64(name, library):
     arguments = place(head_inputs(HEADS[name]), "cpu", torch.float64)
-    with running_on("torch") as backend:
+    with running_on(library) as backend:
         assert_matches(backend, HEADS[name].loss, arguments, torch.float64)
 
 
@@ -68,6 +69,42 @@ def test_large_transposed_weights_on_the_cpu(name, dtype):
     arguments["W"] = arguments["W"].detach().movedim(-1, 0).contiguous().movedim(0, -1).requires_grad_()
     with running_on("torch") as backend:
         assert_matches(backend, variant.loss, arguments, dtype)
+
+
+@pytest.mark.parametrize("limit", [None, 300_000])
+@pytest.mark.parametrize("name", HEADS)
+def test_few_rows_against_many_classes_on_the_cpu(name, limit):
+    """The rows are NumPy's, and the tiles PyTorch's."""
+    fastloss.set_workspace_limit(limit)
+    with running_on("numpy") as backend:
+        assert_matches(backend, HEADS[name].loss, head_inputs(HEADS[name], classes=3500))
+
+
+@pytest.mark.parametrize("limit", [None, 2**22, 2**20])
+@pytest.mark.parametrize("rival", [100.0, 3.0, 1.5, 0.5])
+@pytest.mark.parametrize("name", LOSSES)
+def test_bfloat16_products_on_the_cpu(name, rival, limit):
+    """One rival's rounding would not average out, and one far above the earlier tiles would saturate."""
+    fastloss.set_workspace_limit(limit)
+    W, labels = torch.randn(1500, 256), torch.randint(1500, (7,))
+    W[1::2] = W[::2] + rival * W[1::2]
+    x = 25 * (reference.unit(W[labels]) + 0.3 * reference.unit(torch.randn(7, 256)))
+    labels[3] = -100
+    arguments = {"x": x.requires_grad_(), "W": (1.5 * reference.unit(W)).requires_grad_(), "labels": labels}
+    with running_on("torch") as backend:
+        assert_matches(backend, name, arguments, torch.bfloat16, limit=1e-2)
+
+
+@pytest.mark.parametrize("name", ["softmax", "cosface"])
+def test_bfloat16_on_the_cpu_with_logits_far_from_0_or_not_finite(name):
+    x = torch.randn(1, 256)
+    W = reference.unit(0.3 * torch.randn(300, 256) - x)
+    arguments = {"x": (3 * x).requires_grad_(), "W": W.requires_grad_(), "labels": torch.tensor([5])}
+    with running_on("torch") as backend:
+        assert_matches(backend, name, arguments, torch.bfloat16)
+        W.data[7, 0] = -math.inf * x[0, 0]
+        with backend.autocast(torch.bfloat16):
+            assert getattr(fastloss, name)(**arguments).isnan()
 
 
 def test_more_tiles_than_one_merge_step(backend):

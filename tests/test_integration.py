@@ -84,6 +84,35 @@ def test_grad_scaler_sees_an_overflow(backend, name):
         assert torch.equal(x, before) != steps
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_backward_frees_the_graph(backend, name):
+    function, x = call(name, backend)
+    loss = function(x)
+    loss.backward()
+    with pytest.raises(RuntimeError, match="a second time"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+@pytest.mark.parametrize("batch", [9, 300])
+@pytest.mark.parametrize("name", [*NAMES, "softmax-sampled", "cosface-learned", "contrastive-refs", "all-soft"])
+def test_inputs_stay_resizable(name, batch, library):
+    """`Tensor.numpy` would end that for good."""
+    with running_on(library) as backend:
+        function, arguments = variant(name, backend, batch)
+        differentiate(function, arguments)
+    assert all(value.untyped_storage().resizable() for value in arguments.values() if isinstance(value, torch.Tensor))
+
+
+@pytest.mark.parametrize("name", ["arcface", "circle"])
+def test_compiled_autograd_after_an_eager_forward(name):
+    with running_on("numpy") as backend:
+        function, x = call(name, backend)
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        function(x).backward()
+    torch.testing.assert_close(x.grad, torch.autograd.grad(function(x), x)[0])
+
+
 def test_non_contiguous_upstream(backend):
     arguments = place(head_inputs(HEADS["cosface"]), backend.device)
     upstream = torch.randn(37, 2, device=backend.device)[:, 0]

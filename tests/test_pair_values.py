@@ -28,9 +28,10 @@ def test_variant(backend, name, dtype):
 @pytest.mark.parametrize("name", PAIRS)
 @pytest.mark.parametrize("limit", [None, 30_000])
 @pytest.mark.parametrize("groups", [3, 20])
-def test_float64(name, groups, limit):
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_float64(name, groups, limit, library):
     fastloss.set_workspace_limit(limit)
-    with running_on("torch") as backend:
+    with running_on(library) as backend:
         arguments = place(pair_inputs(PAIRS[name], batch=70, groups=groups, refs=90), "cpu", torch.float64)
         assert_matches(backend, PAIRS[name].loss, arguments, torch.float64)
 
@@ -85,9 +86,10 @@ def test_late_in_training(backend, name, dtype):
     assert_matches(backend, name, arguments, dtype)
 
 
+@pytest.mark.parametrize("batch", [200, 300])
 @pytest.mark.parametrize("spread", [0.0, 1e-5, 1e-2])
-def test_many_near_pairs_on_the_cpu(spread):
-    labels = torch.arange(200) % 3
+def test_many_near_pairs_on_the_cpu(spread, batch):
+    labels = torch.arange(batch) % 3
     x = clustered(labels, torch.randn(3, 24), spread)
     found, exact = (
         function(rows, labels, margin=0.0, normalize=False, reduction="none")

@@ -5,6 +5,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
 
@@ -60,5 +61,6 @@ def running_on(name):
     with (
         fastloss.use_backend("triton" if name == "triton" else "torch"),
         patch("fastloss.arrays._MOST_NUMPY_ELEMENTS", -1) if name == "torch" else nullcontext(),
+        np.errstate(all="ignore" if name == "triton" else "raise"),  # the interpreter is written in NumPy
     ):
         yield Backend(name)
