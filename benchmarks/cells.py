@@ -72,7 +72,11 @@ SUITES: dict[str, list[Cell]] = {
         ),
         Cell("arcface", 128, 512, 85_742, sub_centers=3, without=("pml", "eager")),
         Cell("softmax", 512, 512, 85_742),
-        Cell("cosface", 1024, 512, 45_029, without=("pml",)),
+        *(
+            Cell("cosface", batch, 512, classes, without=("pml",))
+            for batch, classes in ((1024, 45_029), (512, 360_232), (4096, 51_497), (24_576, 9655))
+        ),
+        Cell("arcface", 512, 512, 1_000_000, dtype="bf16", without=("pml", "eager")),
     ],
     "losses": [Cell(loss, **_sizes(loss), every_interface=True) for loss in HEADS + PAIRS],
     "pairs": [
@@ -82,12 +86,14 @@ SUITES: dict[str, list[Cell]] = {
             for loss in ("triplet all", "triplet semihard")
         ),
         Cell("multi_similarity", 512, 128, refs=60_000, without=("pml",)),
+        Cell("circle", 16_384, 128, group=16, without=("pml", "eager")),
     ],
     "small": [Cell(loss, **_sizes(loss, small=True), every_interface=True) for loss in HEADS + PAIRS]
-    + [Cell("npair", 64, 128, group=2, every_interface=True)],
+    + [Cell("npair", 64, 128, group=2, every_interface=True), Cell("arcface", 128, 256, 18_000, every_interface=True)],
     "modes": [
-        *(Cell(loss, **_sizes(loss), dtype="bf16", without=("compiled", *_cubic(loss))) for loss in HEADS + PAIRS),
-        *(Cell(loss, **_sizes(loss), train=False, without=("compiled", *_cubic(loss))) for loss in HEADS + PAIRS),
+        Cell(loss, **_sizes(loss), dtype=dtype, train=train, every_interface=True, without=_cubic(loss))
+        for dtype, train in (("bf16", True), ("fp32", False), ("bf16", False))
+        for loss in HEADS + PAIRS
     ],
     "untuned": [
         *(Cell(loss, 37, 100, 10) for loss in HEADS),

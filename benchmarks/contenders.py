@@ -36,7 +36,7 @@ def calls(cell: Cell, device: torch.device) -> dict[str, Call]:
         options: dict = {"mining": cell.mining} if cell.mining else {}
         inputs: dict = {}
         if cell.classes:
-            W = 0.01 * torch.randn(cell.classes, *[cell.sub_centers][: cell.sub_centers - 1], cell.features)
+            W = torch.randn(cell.classes, *[cell.sub_centers][: cell.sub_centers - 1], cell.features).mul_(0.01)
             arguments = (x, (W.T.contiguous().T if cell.transposed else W).requires_grad_(), labels)
             plain = partial(getattr(heads, cell.function), *arguments)
         else:

@@ -17,7 +17,12 @@ _NAMES = {
     "pml": "pytorch-metric-learning",
     "eager": "eager PyTorch",
 }
-_HEADLINES = [("faces", row) for row in range(4)] + [("losses", 10), ("losses", 14), ("pairs", 2), ("small", 8)]
+_HEADLINES = [
+    *(("arcface", f"B {batch}, C 85,742, D 512{dtype}") for dtype in ("", ", bf16") for batch in (128, 512)),
+    *((loss, "B 1,024, groups of 4, D 512") for loss in ("multi_similarity", "triplet semihard")),
+    ("multi_similarity", "B 4,096, groups of 4, D 128"),
+    ("contrastive", "B 64, groups of 4, D 128"),
+]
 
 
 def table(header: list[str], rows: Iterable[list[object]]) -> str:
@@ -64,7 +69,7 @@ def blocks() -> dict[str, str]:
     rows = {name: suite["rows"] for name, suite in suites.items()}
     found = {name: _cells(cells) for name, cells in rows.items() if "cell" in cells[0]}
     found["setting"] = _setting(suites["faces"])
-    interfaces = [row for name in ("faces", "losses", "small") for row in rows[name] if "module" in row["ms"]]
+    interfaces = [row for cells in rows.values() for row in cells if "module" in row.get("ms", ())]
     found["interfaces"] = table(
         ["Loss", "Shape", *(name.capitalize() for name in OURS)],
         ([row["loss"], row["shape"], *(_ms(row, name) for name in OURS)] for row in interfaces),
@@ -94,7 +99,8 @@ def blocks() -> dict[str, str]:
     found["omniglot"] = table(
         ["Loss", "Steps", "Error"], ([row["loss"], row["steps"], f"{row['error']:.1%}"] for row in rows["omniglot"])
     )
-    peers, headlines = ("compiled", "eager", "pml"), (rows[suite][place] for suite, place in _HEADLINES)
+    named = {(row["loss"], row["shape"]): row for cells in rows.values() for row in cells if "cell" in row}
+    peers, headlines = ("compiled", "eager", "pml"), map(named.get, _HEADLINES)
     found["headlines"] = table(
         ["Loss", "Shape", "ms", *(f"Against {_NAMES[name]}" for name in peers)],
         (

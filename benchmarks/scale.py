@@ -14,6 +14,8 @@ _ALONE = ("eager", "compiled", "pml", "sentence-transformers")
 CASES = [
     (Cell("arcface", 128, 512, 1_000_000), None),
     (Cell("arcface", 512, 512, 1_000_000), 2**27),
+    (Cell("arcface", 512, 512, 2_059_906), None),
+    (Cell("arcface", 512, 512, 5_000_000), 2**28),
     *((Cell(loss, 32_768, 128), None) for loss in PAIRS),
     *((Cell(loss, 512, 128, refs=60_000), None) for loss in PAIRS),
 ]

@@ -17,6 +17,13 @@ LOSSES = ["softmax", "lsoftmax", "sphereface", "cosface", "arcface"]
 CASES = [(name, dtype) for name, variant in HEADS.items() for dtype in (DTYPES if variant.products else DTYPES[:2])]
 
 
+@pytest.fixture
+def _bfloat16_at_any_width(monkeypatch):
+    """The kernels otherwise take bfloat16 only at widths where the interpreter is slow."""
+    monkeypatch.setattr("fastloss.engine.precision._MIN_BFLOAT16_FEATURES", 0)
+
+
+@pytest.mark.usefixtures("_bfloat16_at_any_width")
 @pytest.mark.parametrize(("name", "dtype"), CASES, ids=str)
 def test_variant(backend, name, dtype):
     assert_matches(backend, HEADS[name].loss, head_inputs(HEADS[name], dtype), dtype)
@@ -30,6 +37,7 @@ def test_float64(name, library):
         assert_matches(backend, HEADS[name].loss, arguments, torch.float64)
 
 
+@pytest.mark.usefixtures("_bfloat16_at_any_width")
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", ["arcface", "arcface-everything", "softmax-bias", "softmax-sampled", "margin-logits"])
 def test_past_the_workspace_limit(backend, name, dtype):
@@ -133,6 +141,19 @@ def test_late_in_training(backend, name, degrees, dtype):
     assert_matches(backend, name, {"x": x.requires_grad_(), "W": W.requires_grad_(), "labels": labels}, dtype)
 
 
+@pytest.mark.parametrize(("seed", "rival"), [(3, 3.0), (5, 1.5)])
+@pytest.mark.parametrize("x_dtype", DTYPES[:2], ids=str)
+def test_one_rival_decides_the_gradient_under_bfloat16(backend, seed, rival, x_dtype):
+    """With bfloat16 operands the kernels erred by 2.3% and 2.2% here."""
+    torch.manual_seed(seed)
+    W, labels = torch.randn(120, 128), torch.randint(120, (2,))
+    W[1::2] = W[::2] + rival * W[1::2]
+    x = (25 * (reference.unit(W[labels]) + 0.3 * reference.unit(torch.randn(2, 128)))).to(x_dtype)
+    arguments = {"x": x.requires_grad_(), "W": (1.5 * reference.unit(W)).requires_grad_(), "labels": labels}
+    assert_matches(backend, "arcface", arguments, torch.bfloat16, limit=1e-2)
+
+
+@pytest.mark.usefixtures("_bfloat16_at_any_width")
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("x_size", "w_size"), [(1e-6, 1e6), (1e6, 1e-6)])
 def test_magnitude_does_not_matter(backend, x_size, w_size, dtype):
@@ -197,6 +218,7 @@ def test_smoothing_is_pytorchs(backend):
 
 
 @pytest.mark.skipif(HAS_GPU, reason="a GPU takes its own tile shapes")
+@pytest.mark.usefixtures("_bfloat16_at_any_width")
 @pytest.mark.parametrize("capability", [89, 100])
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
 def test_other_architectures_tile_shapes(capability, dtype):

@@ -11,7 +11,7 @@ from fastloss import checks, settings
 from fastloss.checks import Labels, Number
 from fastloss.engine.head import head_loss, head_rows, whole_head
 from fastloss.engine.operators import needs_grad
-from fastloss.engine.precision import product_dtype
+from fastloss.engine.precision import cosine_kernel_dtype, product_dtype
 from fastloss.formulas import Formula
 from fastloss.formulas.margins import no_margin
 from fastloss.formulas.objectives import cross_entropy
@@ -64,8 +64,11 @@ def plan_head(
     x: Tensor, weight: Tensor, head: Head, subset: Subset, *, ignore_index: int, smooth: bool, stats: bool, matrix: bool
 ) -> HeadPlan:
     product = product_dtype(x, weight)
+    backend = settings.backend_for(x, product)
+    if backend == "triton" and head.scale is not None and not matrix:
+        product = cosine_kernel_dtype(product, x, weight)
     return HeadPlan(
-        backend=settings.backend_for(x, product),
+        backend=backend,
         product=product,
         workspace=settings.workspace_limit(weight),
         normalize_x=head.scale is not None,
