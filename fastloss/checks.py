@@ -145,8 +145,12 @@ def vectors(name: str, value: Tensor, x: Tensor, *, at_least: int = 1, sub_cente
     features = x.shape[1]
     if value.dim() not in ((2, 3) if sub_centers else (2,)) or value.shape[-1] != features or 0 in value.shape[1:]:
         wanted = f"[rows, {features}]" + (f" or [rows, K, {features}]" if sub_centers else "")
-        hint = "; pass weights stored [D, C] as W.T" if value.dim() == 2 and value.shape[0] == features else ""
-        raise ValueError(f"{name} must have shape {wanted}, got {list(value.shape)}{hint}")
+        message = (
+            f"{name} must have shape {wanted}, as the embeddings have {features} features, got {list(value.shape)}"
+        )
+        if value.dim() == 2 and value.shape[0] == features:
+            message += "; pass weights stored [D, C] as W.T, and build a module with (num_classes, embedding_size)"
+        raise ValueError(message)
     if value.shape[0] < at_least:
         raise ValueError(f"{name} must have at least {at_least} rows, got {value.shape[0]}")
     _row_limit(name, value)

@@ -300,6 +300,18 @@ def test_nothing_saved_is_dropped_silently(tmp_path):
         fastloss.distributed.load(tmp_path, head=nn.Softmax(CLASSES, 8))
 
 
+def test_another_optimizer_is_refused_and_changes_nothing(tmp_path):
+    head, other = nn.ArcFace(CLASSES, 8), nn.ArcFace(CLASSES, 8)
+    fastloss.distributed.save(tmp_path, head=head, optimizer=torch.optim.SGD(head.parameters(), 0.1), scaler=None)
+    before, extra = other.weight.clone(), torch.zeros(1, requires_grad=True)
+    wrong = {"Adam needs": torch.optim.Adam([other.weight]), "groups of": torch.optim.SGD([other.weight, extra], 0.1)}
+    for message, optimizer in wrong.items():
+        with pytest.raises(ValueError, match=message):
+            fastloss.distributed.load(tmp_path, head=other, optimizer=optimizer)
+        assert torch.equal(other.weight, before)
+    assert fastloss.distributed.load(tmp_path, head=other, scaler=None) == {"scaler": None}
+
+
 def test_an_interrupted_save_leaves_the_last_checkpoint(tmp_path):
     head = nn.ArcFace(CLASSES, 8)
     (tmp_path / "notes").mkdir()

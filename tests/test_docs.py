@@ -2,6 +2,7 @@
 
 import math
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -74,8 +75,8 @@ def added(margin, drop):
     return lambda c, angle, x: torch.where(angle + margin > math.pi, c - drop, (angle + margin).cos())
 
 
-def adaface(c, angle, x):
-    z = ((x.norm(dim=1).detach() - 50) / 8.001 * 0.333).clamp(-1, 1)
+def adaface(c, angle, x, std):
+    z = ((x.norm(dim=1).detach().clamp(max=100) - 50) / (std + 1e-3) * 0.333).clamp(-1, 1)
     return (angle - 0.4 * z).clamp(0, math.pi).cos() - 0.4 * (1 + z)
 
 
@@ -96,7 +97,7 @@ HEADS = [
     ),
     ("opensphere_arcface", {}, head(lambda c, angle, x: through((angle + 0.5).clamp(max=math.pi).cos(), c))),
     ("sphereface_caffe", {"step": 825}, head(lambda c, angle, x: (10 * c + reference.unfolded(4 * angle)) / 11, None)),
-    ("adaface", {"mean": 50.0, "std": 8.0}, head(adaface)),
+    *(("adaface", {"mean": 50.0, "std": std}, head(partial(adaface, std=std))) for std in (8.0, 30.0)),
     ("magface", {}, magface),
     ("elasticface", {}, head(lambda c, angle, x: (angle + 0.5 + 0.0125 * torch.randn(len(x))).cos())),
     ("speechbrain", {}, head(added(0.2, 0.2 * math.sin(0.2)), 30)),

@@ -272,3 +272,14 @@ def test_that_librarys_wrappers_and_trainer_accept_them():
     trainers.MetricLossOnly({"trunk": trunk}, optimizers, 13, {"metric_loss": loss}, data, **options).train()
     assert loss.last_path == "fused"
     assert not torch.equal(trunk.weight, before)
+
+
+def test_the_other_modules_are_the_librarys_own():
+    assert pml.reducers is reducers
+    assert not hasattr(pml, "nothing")
+
+
+def test_a_memory_names_its_last_path():
+    memory = pml.losses.CrossBatchMemory(pml.losses.MultiSimilarityLoss(), 4, memory_size=20)
+    memory(torch.randn(6, 4), torch.arange(6) % 2)
+    assert memory.last_path == "fused"

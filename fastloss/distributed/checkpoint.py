@@ -23,7 +23,9 @@ def _numbered(directory: Directory) -> list[Path]:
 def _latest(directory: Directory) -> Path:
     whole = [folder for folder in _numbered(directory) if (folder / ".metadata").exists()]  # written last
     if not whole:
-        raise FileNotFoundError(f"no complete fastloss checkpoint in {directory}")
+        raise FileNotFoundError(
+            f"no complete fastloss checkpoint in {directory}: pass the directory that `save` was given"
+        )
     return whole[-1]
 
 

@@ -126,6 +126,7 @@ def _room_for(stored: Any, parameter: Tensor) -> Any:
 def read(folder: Path, items: dict[str, Any]) -> dict[str, Any]:
     stored = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
     flat: dict[str, Any] = {_VALUES: None}
+    items = {name: item for name, item in items.items() if item is not None}
     modules = {name: get_model_state_dict(item) for name, item in items.items() if isinstance(item, nn.Module)}
     for name, item in items.items():
         if name in modules:
@@ -141,6 +142,7 @@ def read(folder: Path, items: dict[str, Any]) -> dict[str, Any]:
         else:
             raise TypeError(f"{name} must have a state_dict to be loaded in place; plain values are returned")
     _check(flat, stored)
+    _check_optimizers(folder, {name: item for name, item in items.items() if isinstance(item, torch.optim.Optimizer)})
     dcp.load(flat, checkpoint_id=folder, planner=dcp.DefaultLoadPlanner(**_AS_GIVEN))
 
     flat = {key: value.local if isinstance(value, _Block) else value for key, value in flat.items()}
@@ -165,6 +167,19 @@ def _check(wanted: dict[str, Any], stored: dict[str, Any]) -> None:
             raise ValueError(f"the checkpoint has no {key!r}")
         if isinstance(value, Tensor) and value.shape != stored[key].size:
             raise ValueError(f"{key} has shape {list(value.shape)}, and the checkpoint's {list(stored[key].size)}")
+
+
+def _check_optimizers(folder: Path, optimizers: dict[str, torch.optim.Optimizer]) -> None:
+    """Flags may be missing: PyTorch adds them from release to release, and fills them in as it loads."""
+    saved: dict[str, Any] = {f"{name}.param_groups": None for name in optimizers}
+    dcp.load(saved, checkpoint_id=folder, planner=dcp.DefaultLoadPlanner(**_AS_GIVEN), no_dist=True)
+    for (name, optimizer), groups in zip(optimizers.items(), saved.values(), strict=True):
+        own, theirs = ([len(group["params"]) for group in side] for side in (optimizer.param_groups, groups))
+        if own != theirs:
+            raise ValueError(f"{name} has groups of {own} parameters, and the checkpoint's {theirs}")
+        for option, default in optimizer.defaults.items():
+            if default is not None and not isinstance(default, bool) and option not in groups[0]:
+                raise ValueError(f"the checkpoint's {name} has no {option!r}, which {type(optimizer).__name__} needs")
 
 
 def read_tensor(folder: Path, key: str) -> Tensor:

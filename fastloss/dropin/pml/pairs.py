@@ -147,6 +147,10 @@ class CrossBatchMemory(original.CrossBatchMemory):
             return "pytorch-metric-learning, as its loss is that library's"
         return self.loss.path(self.miner)
 
+    @property
+    def last_path(self) -> str | None:
+        return self.loss.last_path if isinstance(self.loss, _PairLoss) else self.path()
+
     def create_indices_tuple(
         self,
         embeddings: Tensor,
