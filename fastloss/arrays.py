@@ -25,8 +25,11 @@ def on_host(a: Array) -> bool:
 
 
 def suits_numpy(like: Array, elements: int) -> bool:
-    """Whether work on this many elements at a time should be NumPy's."""
-    return not isinstance(like, Tensor) or (elements <= _MOST_NUMPY_ELEMENTS and on_host(like))
+    """Whether work on this many elements at a time should be NumPy's. It would hide from a tracer or a subclass."""
+    if not isinstance(like, Tensor):
+        return True
+    watched = type(like) not in (Tensor, torch.nn.Parameter) or torch._C._len_torch_dispatch_stack()
+    return elements <= _MOST_NUMPY_ELEMENTS and on_host(like) and not watched
 
 
 def shared(a: Array, numpy: bool) -> Array:

@@ -63,7 +63,7 @@ def allocate_loss_forward(plan: LossPlan, rows: Tensor, *_: object) -> list[Tens
 
 def allocate_center_forward(plan: CenterPlan, x: Tensor, centers: Tensor, _: Tensor) -> list[Tensor]:
     """The loss, each row's offset from its center, its class (or IGNORED) and the loss's divisors."""
-    exact = torch.float64 if max(x.itemsize, centers.itemsize) == 8 else torch.float32
+    exact = accumulator(torch.promote_types(x.dtype, centers.dtype))
     return [
         reduced(plan.reduction, x, x.shape[0], exact),
         xp.empty(x, x.shape, exact),

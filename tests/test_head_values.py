@@ -88,31 +88,67 @@ def test_few_rows_against_many_classes_on_the_cpu(name, limit):
         assert_matches(backend, HEADS[name].loss, head_inputs(HEADS[name], classes=3500))
 
 
-@pytest.mark.parametrize("limit", [None, 2**22, 2**20])
+@pytest.mark.parametrize("limit", [None, 2**23, 2**20])
 @pytest.mark.parametrize("rival", [100.0, 3.0, 1.5, 0.5])
 @pytest.mark.parametrize("name", LOSSES)
 def test_bfloat16_products_on_the_cpu(name, rival, limit):
     """One rival's rounding would not average out, and one far above the earlier tiles would saturate."""
     fastloss.set_workspace_limit(limit)
-    W, labels = torch.randn(1500, 256), torch.randint(1500, (7,))
+    W, labels = torch.randn(1500, 512), torch.randint(1500, (7,))
     W[1::2] = W[::2] + rival * W[1::2]
-    x = 25 * (reference.unit(W[labels]) + 0.3 * reference.unit(torch.randn(7, 256)))
+    x = 25 * (reference.unit(W[labels]) + 0.3 * reference.unit(torch.randn(7, 512)))
     labels[3] = -100
     arguments = {"x": x.requires_grad_(), "W": (1.5 * reference.unit(W)).requires_grad_(), "labels": labels}
     with running_on("torch") as backend:
         assert_matches(backend, name, arguments, torch.bfloat16, limit=1e-2)
 
 
+@pytest.mark.parametrize("batch", [1, 32])
+@pytest.mark.parametrize("features", [slice(1), slice(None)], ids=["one feature", "all features"])
+def test_bfloat16_on_the_cpu_when_the_classes_have_much_in_common(features, batch):
+    """Their rounding errors then do not average out."""
+    W, labels = torch.randn(2000, 512), torch.randint(2000, (batch,))
+    W[:, features] += 16 * reference.unit(torch.randn_like(W[:1, features]))
+    x = W[labels] + 0.3 * torch.randn(batch, 512)
+    arguments = {"x": x.requires_grad_(), "W": W.requires_grad_(), "labels": labels}
+    with running_on("torch") as backend:
+        assert_matches(backend, "arcface", arguments, torch.bfloat16, limit=1e-2)
+
+
+def test_bfloat16_on_the_cpu_when_each_class_has_one_large_feature():
+    W = torch.randn(1000, 512)
+    W[torch.arange(1000), torch.arange(1000) % 40] += 16
+    for label in range(20):
+        x = W[label] + 0.3 * torch.randn(1, 512)
+        arguments = {"x": x.requires_grad_(), "W": W.clone().requires_grad_(), "labels": torch.tensor([label])}
+        with running_on("torch") as backend:
+            assert_matches(backend, "arcface", arguments, torch.bfloat16, limit=1e-2)
+
+
 @pytest.mark.parametrize("name", ["softmax", "cosface"])
 def test_bfloat16_on_the_cpu_with_logits_far_from_0_or_not_finite(name):
-    x = torch.randn(1, 256)
-    W = reference.unit(0.3 * torch.randn(300, 256) - x)
+    x = torch.randn(1, 512)
+    W = reference.unit(0.3 * torch.randn(300, 512) - x)
     arguments = {"x": (3 * x).requires_grad_(), "W": W.requires_grad_(), "labels": torch.tensor([5])}
     with running_on("torch") as backend:
         assert_matches(backend, name, arguments, torch.bfloat16)
         W.data[7, 0] = -math.inf * x[0, 0]
         with backend.autocast(torch.bfloat16):
             assert getattr(fastloss, name)(**arguments).isnan()
+
+
+@pytest.mark.parametrize("name", HEADS)
+def test_pytorch_back_end_as_on_other_devices(name):
+    """Off the CPU it may not look at a value, and takes other branches."""
+    with running_on("torch") as backend, patch("fastloss.arrays._HOST", "none"):
+        assert_matches(backend, HEADS[name].loss, head_inputs(HEADS[name]))
+
+
+def test_all_rows_ignored_beside_a_nan_weight_on_other_devices():
+    W = torch.tensor([[1.0, 0.0], [math.nan, 1.0]], requires_grad=True)
+    with patch("fastloss.arrays._HOST", "none"):
+        found = differentiate(fastloss.arcface, {"x": torch.ones(1, 2, requires_grad=True), "W": W, "labels": [-100]})
+    assert all((value == 0).all() for value in found.values())
 
 
 def test_more_tiles_than_one_merge_step(backend):

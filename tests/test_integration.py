@@ -2,10 +2,12 @@
 
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import fastloss
 from support.backends import needs_triton, running_on
@@ -96,12 +98,26 @@ def test_backward_frees_the_graph(backend, name):
 @pytest.mark.parametrize("library", ["numpy", "torch"])
 @pytest.mark.parametrize("batch", [9, 300])
 @pytest.mark.parametrize("name", [*NAMES, "softmax-sampled", "cosface-learned", "contrastive-refs", "all-soft"])
-def test_inputs_stay_resizable(name, batch, library):
+def test_inputs_and_gradients_stay_resizable(name, batch, library):
     """`Tensor.numpy` would end that for good."""
     with running_on(library) as backend:
         function, arguments = variant(name, backend, batch)
-        differentiate(function, arguments)
-    assert all(value.untyped_storage().resizable() for value in arguments.values() if isinstance(value, torch.Tensor))
+        _, *gradients = differentiate(function, arguments).values()
+    tensors = [value for value in (*arguments.values(), *gradients) if isinstance(value, torch.Tensor)]
+    assert all(tensor.untyped_storage().resizable() for tensor in tensors)
+
+
+def test_small_calls_do_not_hide_from_a_dispatch_mode():
+    with FlopCounterMode(display=False) as counter:
+        fastloss.similarity(torch.randn(8, 16), torch.randn(10, 16))
+    assert counter.get_total_flops() == 2 * 8 * 16 * 10
+
+
+def test_center_takes_batched_upstream_gradients():
+    x, centers = torch.randn(4, 3), torch.randn(4, 3)
+    loss = partial(fastloss.center, centers=centers, labels=range(4), reduction="none")
+    jacobian = torch.autograd.functional.jacobian(loss, x, vectorize=True)
+    torch.testing.assert_close(jacobian.sum(0), x - centers)
 
 
 @pytest.mark.parametrize("name", ["arcface", "circle"])

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastloss import arrays as xp
 from fastloss.engine.operators import entry, operator, saved_tensors, sparse_rows
 from fastloss.plans import CenterPlan
 
@@ -15,30 +14,30 @@ _center_backward = operator("center_backward", CenterPlan)
 
 class _Center(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, centers: Tensor, labels: Tensor, sparse: bool, plan: CenterPlan) -> tuple[Tensor]:
+    def forward(ctx: Any, x: Tensor, centers: Tensor, labels: Tensor, plan: CenterPlan, sparse: bool) -> Tensor:
         loss, offsets, target, divisors = _center_forward(plan, x, centers, labels)
         ctx.plan, ctx.sparse = plan, sparse
         # Frozen centers may be moved by the paper's rule before the backward pass.
         ctx.save_for_backward(offsets, target, divisors, centers if ctx.needs_input_grad[1] else None)
-        return (loss,)
+        return loss
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         offsets, target, divisors, centers = saved_tensors(ctx)
-        dx = offsets * xp.where(target >= 0, upstream / divisors[0], 0.0)[:, None]
+        dx = offsets * torch.where(target >= 0, upstream / divisors[0], 0.0)[:, None]
         d_centers = None
         if ctx.needs_input_grad[1] and ctx.sparse:
             live = target >= 0
-            classes, slots = xp.shared(target[live], numpy=False).unique(return_inverse=True)
-            like = xp.empty(centers, (len(classes), centers.shape[1]))
-            values = _center_backward(ctx.plan, -dx[live], xp.beside(slots, like), like)[0]
+            classes, slots = target[live].unique(return_inverse=True)
+            like = centers.new_empty((len(classes), centers.shape[1]))
+            values = _center_backward(ctx.plan, -dx[live], slots, like)[0]
             d_centers = sparse_rows(classes, values, centers)
         elif ctx.needs_input_grad[1]:
             d_centers = _center_backward(ctx.plan, -dx, target, centers)[0]
         return dx if ctx.needs_input_grad[0] else None, d_centers, None, None, None
 
 
-center_loss = entry(_Center, lambda x, centers, *_: max(x.numel(), centers.numel()))
+center_loss = entry(_Center)
 
 
 def moved_centers(x: Tensor, centers: Tensor, labels: Tensor, plan: CenterPlan, rate: float) -> tuple[Tensor, Tensor]:

@@ -81,13 +81,14 @@ def operator(name: str, plan_type: Any) -> Routine:
     return call
 
 
-def entry(function: type[torch.autograd.Function], elements: Callable[..., int]) -> Callable[..., Any]:
-    """`function.apply`, whose last argument is a plan. `elements` of the arguments is the largest array's size."""
+def entry(function: type[torch.autograd.Function], elements: Callable[..., int] | None = None) -> Callable[..., Any]:
+    """`function.apply`. With `elements`, which gives the largest array's size from the arguments, small calls
+    run on NumPy. The last argument must then be a plan."""
     apply, apply_small = function.apply, on_numpy(function).apply
 
     def call(*arguments: Any) -> Any:
         if not torch.compiler.is_compiling():
-            small = arguments[-1].backend == "torch" and xp.suits_numpy(arguments[0], elements(*arguments))
+            small = elements and arguments[-1].backend == "torch" and xp.suits_numpy(arguments[0], elements(*arguments))
             return (apply_small if small else apply)(*arguments)
         distinct: list[Any] = []
         for value in arguments:  # the compiler refuses one tensor in two places, so a repeat becomes a view

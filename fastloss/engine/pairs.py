@@ -14,7 +14,7 @@ _pair_backward = operator("pair_backward", PairPlan)
 
 
 class _Pairs(torch.autograd.Function):
-    """Returns the loss, each anchor's [4, B] terms and its [3, B] triplets of each kind.
+    """Returns the loss, and with `details` each anchor's [4, B] terms and its [3, B] triplets of each kind.
 
     With `labels=None` the anchors are class proxies: each is labelled by its place.
     """
@@ -31,24 +31,27 @@ class _Pairs(torch.autograd.Function):
         b: Number,
         c: Number,
         epsilon: Number,
+        details: bool,
         plan: PairPlan,
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    ) -> tuple[Tensor, ...]:
         loss, terms, kinds, *saved = _pair_forward(plan, x, refs, labels, ref_labels, self_index, a, b, c, epsilon)
         ctx.plan = plan
         # The back end keeps its own copy of the refs, so a queue may move on before the backward pass.
         ctx.save_for_backward(x, refs if plan.need_refs else None, labels, self_index, terms, *saved)
+        if not details:
+            return (loss,)
         ctx.mark_non_differentiable(terms, kinds)
         ctx.set_materialize_grads(False)
         return loss, terms, kinds
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor | None, _terms: None, _kinds: None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
         x, refs, *saved = saved_tensors(ctx)
         plan = ctx.plan
         if upstream is None:
-            return (None,) * 10
+            return (None,) * 11
         dx, d_refs = _pair_backward(plan, x, refs, upstream, *saved)
-        return dx if plan.need_x else None, d_refs if plan.need_refs else None, *(None,) * 8
+        return dx if plan.need_x else None, d_refs if plan.need_refs else None, *(None,) * 9
 
 
 def _elements(x: Tensor, refs: Tensor | None, *rest: Any) -> int:

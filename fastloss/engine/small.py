@@ -1,4 +1,7 @@
-"""A small call on the CPU runs its autograd Function on NumPy arrays, from the inputs to the gradients."""
+"""A small call on the CPU runs its autograd Function on NumPy arrays, from the inputs to the gradients.
+
+Tensors are copied on the way in and out, since memory that NumPy has seen can never be resized.
+"""
 
 from typing import Any
 
@@ -30,7 +33,6 @@ class _Context:
 
 
 def _arrays(values: tuple[Any, ...]) -> list[Any]:
-    """Copies, since memory that NumPy has seen can never be resized."""
     return [
         (v.to(_WIDENED[v.dtype]) if v.dtype in _WIDENED else v.clone()).numpy() if isinstance(v, Tensor) else v
         for v in values
@@ -38,7 +40,7 @@ def _arrays(values: tuple[Any, ...]) -> list[Any]:
 
 
 def _tensors(values: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple([v if v is None or isinstance(v, Tensor) else torch.from_numpy(np.asarray(v)) for v in values])
+    return tuple([v if v is None or isinstance(v, Tensor) else torch.from_numpy(np.asarray(v)).clone() for v in values])
 
 
 def on_numpy(function: Any) -> type[torch.autograd.Function]:

@@ -1,5 +1,6 @@
 """Center loss."""
 
+import torch
 from torch import Tensor
 
 from fastloss import arrays as xp
@@ -11,12 +12,11 @@ from fastloss.plans import IGNORED, CenterPlan
 def center_forward(plan: CenterPlan, results: list[Tensor], x: Tensor, centers: Tensor, labels: Tensor) -> None:
     loss, offsets, target, divisors = results
     numpy = xp.suits_numpy(x, x.shape[0])
-    target[:] = labels
-    ids = xp.shared(target, numpy)
+    ids = xp.shared(target.copy_(labels), numpy)
     checks.label_range(ids, centers.shape[0], plan.ignore_index)
     ignored, count = marked(ids == plan.ignore_index), max(x.shape[0], 1)
-    own = xp.take(centers, target if ignored is None else xp.minimum(xp.maximum(target, 0), centers.shape[0] - 1))
-    xp.subtract(xp.cast(x, offsets), own, out=offsets)
+    own = centers.index_select(0, target if ignored is None else target.clamp(0, centers.shape[0] - 1))
+    torch.sub(x.to(offsets.dtype), own, out=offsets)
     if ignored is not None:
         xp.fill(ids, ignored, IGNORED)
         xp.fill(xp.shared(offsets, numpy), ignored[:, None], 0.0)
@@ -29,5 +29,4 @@ def center_forward(plan: CenterPlan, results: list[Tensor], x: Tensor, centers: 
 
 
 def center_backward(plan: CenterPlan, results: list[Tensor], values: Tensor, target: Tensor, _: Tensor) -> None:
-    pages.warm(results[0])[...] = 0.0
-    add_rows(results[0], xp.maximum(target, 0), values)
+    add_rows(pages.warm(results[0]).zero_(), target.clamp(min=0), values)

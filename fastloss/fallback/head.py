@@ -77,7 +77,9 @@ def head_backward(
 ) -> None:
     numpy = xp.suits_numpy(x, x.shape[0] * x.shape[1])
     batch = Batch(plan, x, xp.shared(places, numpy), xp.shared(state, numpy))
-    if not x.shape[0] or (batch.ignored is not None and xp.on_host(x) and batch.ignored.all()):
+    # With every row ignored the loss is 0, and a weight that is not finite must not reach the gradients.
+    idle = False if batch.ignored is None else batch.ignored.all()
+    if not x.shape[0] or (xp.on_host(x) and idle):
         for gradient in results:
             gradient[...] = 0.0
         return
@@ -86,3 +88,5 @@ def head_backward(
     sweep = Sweep(batch, weight, bias, classes, tiling(plan, x, weight, classes)[0], Saved(*saved))
     pulled = tile_gradients(sweep, upstream, d_matrix, *results[1:3])
     batch.add_gradients(weight, upstream, xp.shared(pulled, numpy), results)
+    for gradient in () if xp.on_host(x) else results[1:3]:
+        xp.fill(gradient, idle, 0.0)

@@ -12,7 +12,7 @@ from fastloss.plans import CenterPlan
 def center(x: Tensor, centers: Tensor, labels: Labels, *, reduction: str = "mean", ignore_index: int = -100) -> Tensor:
     """Half the squared distance from each row to its class's center. Add it to `softmax` with a small weight."""
     labels, plan = plan_center(x, centers, labels, reduction, ignore_index)
-    return center_loss(x, centers, labels, False, plan)[0]
+    return center_loss(x, centers, labels, plan, False)
 
 
 def plan_center(

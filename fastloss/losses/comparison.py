@@ -66,13 +66,13 @@ def compare(
 ) -> TripletResult:
     """`reduction` has been checked."""
     ignore_index, active = checks.integer("ignore_index", ignore_index), reduction == "mean_active"
-    reduction = "mean" if active else reduction
+    reduction, stats = "mean" if active else reduction, isinstance(loss, Triplets) and loss.stats
     if refs.process_group is None:
         labels = checks.labels("labels", labels, x)
-        value, _, kinds = run(x, labels, loss, reduction, ignore_index, *_checked(refs, x), active=active)
+        results = run(x, labels, loss, reduction, ignore_index, *_checked(refs, x), active=active, details=stats)
     else:
-        value, kinds = _across_ranks(x, labels, loss, reduction, ignore_index, refs, active)
-    return (value, TripletStats(*kinds.sum(1))) if isinstance(loss, Triplets) and loss.stats else value
+        results = _across_ranks(x, labels, loss, reduction, ignore_index, refs, active)
+    return (results[0], TripletStats(*results[-1].sum(1))) if stats else results[0]
 
 
 @torch._disable_dynamo
@@ -94,7 +94,7 @@ def _across_ranks(
     (own_labels, vectors, ref_labels, own), (_, rows, label_rows, _) = exchange.agree(group, checked)
     gathered = rows.gather(vectors), label_rows.gather(ref_labels), torch.where(own < 0, own, own + rows.own.start)
     local = "none" if reduction == "none" else "sum"
-    value, terms, kinds = run(x, own_labels, loss, local, ignore_index, *gathered, active=active)
+    value, terms, kinds = run(x, own_labels, loss, local, ignore_index, *gathered, active=active, details=True)
     if reduction != "none":
         value = exchange.summed(value, group)
     if reduction == "mean":
@@ -126,7 +126,8 @@ def run(
     ref_labels: Tensor | None = None,
     self_index: Tensor | None = None,
     active: bool = False,
-) -> tuple[Tensor, Tensor, Tensor]:
+    details: bool = False,
+) -> tuple[Tensor, ...]:
     """Call the engine on checked arguments. Without labels, the anchors are class proxies."""
     proxies, others = labels is None, x if refs is None else refs
     embeddings, weights = (others, x) if proxies else (x, others)
@@ -154,4 +155,4 @@ def run(
         mirrored=refs is None,
         symmetric=refs is None and isinstance(loss, Pooled) and loss.symmetric and reduction != "none",
     )
-    return pair_loss(x, refs, labels, ref_labels, self_index, *numbers, plan)
+    return pair_loss(x, refs, labels, ref_labels, self_index, *numbers, details, plan)

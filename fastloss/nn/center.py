@@ -46,7 +46,7 @@ class Center(WeightedLoss):
         labels, plan = plan_center(x, centers, labels, **self._options(overrides))
         if self.alpha is not None and self.training and not advances(self):
             raise RuntimeError("Center(alpha=...) moves its centers, so call it outside activation checkpointing")
-        loss = center_loss(x, centers, labels, self.sparse_grad, plan)[0]
+        loss = center_loss(x, centers, labels, plan, self.sparse_grad)
         if self.alpha is not None and self.training:
             with torch.no_grad():
                 classes, moved = moved_centers(x, centers, labels, plan, self.alpha)
