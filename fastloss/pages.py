@@ -15,16 +15,25 @@ from fastloss import settings
 _MIN_BYTES = 2**22
 _MOST_IDLE_BYTES = 2**29
 _LINE = 64
-_idle: dict[int, np.ndarray] = {}  # by size; each access is one atomic operation
+_idle: dict[int, np.ndarray] = {}  # by id; each access is one atomic operation
 
 
 def release() -> None:
     _idle.clear()
 
 
+def idle_bytes() -> int:
+    return sum(memory.size for memory in _idle.copy().values())
+
+
 def _keep(memory: np.ndarray) -> None:
-    if sum(list(_idle)) + memory.size <= min(_MOST_IDLE_BYTES, settings.workspace_limit()):
-        _idle[memory.size] = memory
+    if idle_bytes() + memory.size <= min(_MOST_IDLE_BYTES, settings.workspace_limit()):
+        _idle[id(memory)] = memory
+
+
+def _take(size: int) -> np.ndarray | None:
+    keys = [key for key, memory in _idle.copy().items() if memory.size == size]
+    return _idle.pop(keys[0], None) if keys else None
 
 
 def warm(empty: Tensor) -> Tensor:
@@ -33,7 +42,7 @@ def warm(empty: Tensor) -> Tensor:
         return empty
     size, layout = empty.nbytes, (empty.shape, empty.stride())
     empty.set_(torch.UntypedStorage(device="cpu"))  # gives its own memory back first
-    if (memory := _idle.pop(size + _LINE, None)) is None:
+    if (memory := _take(size + _LINE)) is None:
         release()  # the sizes have changed
         memory = np.empty(size + _LINE, np.uint8)
     start = -memory.ctypes.data % _LINE

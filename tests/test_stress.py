@@ -68,7 +68,15 @@ def test_reused_memory_is_never_shared_and_stays_bounded():
     for classes in (5000, 5000, 4500, 4400):
         torch.autograd.grad(fastloss.cosface(-x, W[:classes], labels), W)
     assert (first == before).all()
-    assert sum(pages._idle) < 2 * W.nbytes
+    assert pages.idle_bytes() < 2 * W.nbytes
+
+
+def test_buffers_of_one_size_are_all_reused():
+    buffers = [pages.warm(torch.empty(2**21)) for _ in range(2)]
+    addresses = {buffer.data_ptr() for buffer in buffers}
+    del buffers
+    assert pages.idle_bytes() > 2 * 2**23
+    assert {buffer.data_ptr() for buffer in [pages.warm(torch.empty(2**21)) for _ in range(2)]} == addresses
 
 
 def test_two_threads():

@@ -52,7 +52,7 @@ def _logit_gradient(sweep: Sweep, tile: Tile, slope: Array, upstream: Array, d_m
         if sweep.keeps(tile):
             kept, offset = sweep.saved.kept[tile.columns], sweep.saved.offsets[tile.number]
         else:
-            kept, (offset,), _, _ = sweep.exponentials(tile, *sweep.logits(tile))
+            kept, (offset,), _, _ = sweep.exponentials(tile, *sweep.logits(tile, sweep.products(tile)))
         by_row = xp.exp2(offset - sweep.state[TOP]) * slope
         if not sweep.plan.smooth:
             return kept, by_row[:, None]

@@ -38,23 +38,25 @@ class HalfProducts:
         energy = sample.square().mean(0)
         if factors is None:  # as if all were as long as the longest
             energy *= xp.row_norm(weight).max() ** 2 / energy.sum()
-        spread, parallel = (self.squares @ energy).max(), self.parallel * energy.sum()
+        spread, parallel = xp.row_dot(self.squares, energy).max(), self.parallel * energy.sum()
         if not (spread <= _MOST_SPREAD**2 and parallel <= _MOST_PARALLEL_SPREAD**2):
             return None
         guess = self.scaled.new_zeros(len(self.scaled)) if top is None else top[0] * LN_2
         shift = (-guess - _HEADROOM).bfloat16()
         values = linear(weight.bfloat16(), self.operand, shift, "sigmoid").float()
-        shift = shift - self.lost @ sample.mean(0)  # what rounding x took from all of a row's logits alike
+        shift = shift - xp.row_dot(self.lost, sample.mean(0))[:, 0]  # what rounding x took from all its logits alike
         drop_targets(values, slots, 0.0)
         sums = Folded(values).over_classes(xp.sum, values)
         least, most = sums.aminmax()
         if not (most < _MOST_SUM and (top is not None or least > _LEAST_SUM)):
             return None
 
-        total = sums if top is None else sums + (guess + shift).exp_()
-        flat = np.flatnonzero(values.numpy() > total.numpy() * _LEADING_SHARE)
-        if len(flat):
-            classes, rows = map(torch.from_numpy, np.divmod(flat, len(shift)))
+        leading = (sums if top is None else sums + (guess + shift).exp_())[0] * _LEADING_SHARE
+        (classes,) = ((values - leading).amax(1) > 0).nonzero(as_tuple=True)
+        if len(classes):
+            flat = np.flatnonzero(xp.take(values, classes).numpy() > leading.numpy())
+            places, rows = map(torch.from_numpy, np.divmod(flat, len(shift)))
+            classes = classes[places]
             exact = xp.row_dot(xp.take(weight, classes), xp.take(self.scaled, rows))[:, 0].add_(shift[rows]).exp_()
             sums[0].index_add_(0, rows, exact - values[classes, rows])
             values[classes, rows] = exact

@@ -70,12 +70,14 @@ class Sweep:
             if found := self._half_exponentials(tile, top):
                 part = xp.maximum(found.offset + found.sums.log2(), _LOWEST_OFFSET), torch.ones_like(found.sums)
             else:
-                logits, winners = self.logits(tile)
+                products = self.products(tile)
+                # A weight that is not finite makes every loss NaN. A normalised one's factor sees to that.
+                poison = 0.0 if plan.normalize_weight else Folded(products).over_classes(xp.sum, products) * 0.0
+                logits, winners = self.logits(tile, products)
                 if plan.stats:
                     _update_best(tile, logits, rows[BEST], predicted)
                 found = self.exponentials(tile, logits, winners)
-                # A weight that is not finite makes every loss NaN. A normalised one's factor sees to that.
-                part = found.offset, found.sums if plan.normalize_weight else found.sums + tile.weight.sum() * 0.0
+                part = found.offset, found.sums + poison
             top, total = part if top is None else _merged(top, total, *part)
             if self.keeps(tile):
                 saved.kept[tile.columns], saved.offsets[tile.number] = found.values, found.offset
@@ -96,10 +98,12 @@ class Sweep:
         usable = self.keeps(tile) and self.saved.kept.dtype == self.scaled.dtype and self.weight.ndim == 2
         return self.saved.kept[tile.columns] if usable else None
 
-    def logits(self, tile: Tile) -> tuple[Array, Array]:
-        """[T, B] logits, and with sub-centers a [T, K, B] mask of ones at each winner."""
-        logits = xp.contiguous(product(tile.weight, self._operand, room=self._room(tile)))
-        logits, winners = self.times_factors(tile, logits), None
+    def products(self, tile: Tile) -> Array:
+        return xp.contiguous(product(tile.weight, self._operand, room=self._room(tile)))
+
+    def logits(self, tile: Tile, products: Array) -> tuple[Array, Array]:
+        """Overwrites the products. [T, B] logits, and with sub-centers a [T, K, B] mask of ones at each winner."""
+        logits, winners = self.times_factors(tile, products), None
         if (centers := sub_centers(self.weight)) > 1:
             winners = logits.reshape(-1, centers, logits.shape[1])
             logits = xp.amax(winners, 1)[:, 0]

@@ -3,6 +3,7 @@
 Tiles are class-major, [T, K, B], so that each is one contiguous piece of the kept exponentials.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from fastloss.fallback.primitives import gradient_dtype, marked, tile_elements, 
 from fastloss.outputs import class_count, sub_centers
 from fastloss.plans import HeadPlan, accumulator
 
+_BANDS = 16
 _TEMPORARIES = 16  # tile-sized tensors alive at once, and the gaps that the allocator leaves between them
 
 
@@ -21,7 +23,7 @@ def tiling(plan: HeadPlan, x: Tensor, weight: Tensor, classes: Tensor | None) ->
     """Classes in a tile, and how many classes' exponentials are kept for the backward pass."""
     batch, centers, exact = max(x.shape[0], 1), sub_centers(weight), accumulator(plan.product).itemsize
     class_bytes = _TEMPORARIES * centers * max(batch, x.shape[1]) * exact
-    size = max(tile_elements(x) // (centers * max(batch, x.shape[1] // 2)), 256)
+    size = max(tile_elements(x) // (centers * max(batch, x.shape[1] // 2)) // 256, 1) * 256
     size = max(min(size, plan.workspace // 2 // class_bytes), 16) // 16 * 16
     tile_bytes = batch * (size * centers * gradient_dtype(plan.product, x).itemsize + exact)
     tiles = max(plan.workspace - size * class_bytes, 0) // tile_bytes if plan.keeps else 0
@@ -81,5 +83,9 @@ class Folded:
         return xp.concatenate([by_row] * self.folds, -1) if self.folds > 1 else by_row
 
     def over_classes(self, reduce: Callable[[Array, int], Array], tile: Array) -> Array:
-        """[1, B]."""
-        return reduce(reduce(self.view(tile), 0).reshape(self.folds, -1), 0) if self.folds > 1 else reduce(tile, 0)
+        """[1, B]. First within bands of rows, so that each thread reads what it wrote and will write again."""
+        wide = self.view(tile)
+        bands = math.gcd(wide.shape[0], _BANDS) if isinstance(tile, Tensor) and tile.numel() > 2**16 else 1
+        if bands == self.folds == 1:
+            return reduce(tile, 0)
+        return reduce(reduce(wide.reshape(bands, -1, wide.shape[1]), 1).reshape(-1, tile.shape[1]), 0)

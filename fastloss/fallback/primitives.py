@@ -17,6 +17,7 @@ _ONEDNN_MIN_WORK = 2**21  # multiply-adds; below this its set-up costs more than
 _NUMPY_MAX_WORK = 2**17  # past this NumPy's BLAS starts threads of its own, beside PyTorch's
 _NATIVE_BF16 = _ONEDNN and torch.cpu._is_avx512_bf16_supported()
 _HIGH_WORD = int(sys.byteorder == "little")
+_NARROW = 16  # columns that fill a vector register
 _WORTH_A_COPY = 96  # multiply-adds that oneDNN must do on an element to earn back copying it
 
 # glibc returns freed memory to the system unless it has seen a larger block freed, so in a young
@@ -32,8 +33,10 @@ def product(a: Array, b: Array, bias: Array = None, room: Array = None) -> Array
         else:
             result = torch.mm(torch.from_numpy(a), torch.from_numpy(b)).numpy()
         return result if bias is None else np.add(result, bias, out=result)
-    if bias is None and _WORTH_A_COPY <= b.shape[1] < a.numel() / max(sum(a.shape), 1) and not a.is_contiguous():
-        return product(b.T.contiguous(), a.T).T  # b and the result are less to transpose than a
+    if bias is None and not a.is_contiguous() and b.shape[1] * sum(a.shape) < a.numel():
+        # b and the result are less to transpose than a. Between these widths `mm` does well as it is.
+        if not _NARROW <= b.shape[1] < _WORTH_A_COPY:
+            return product(b.T.contiguous(), a.T).T
     if _suits_onednn(a, b, room):
         return linear(a, b, bias)
     if bias is not None:
