@@ -21,7 +21,7 @@ _NUMPY_DTYPES = {torch.float32: np.float32, torch.float64: np.float64, torch.int
 
 def on_host(a: Array) -> bool:
     """Whether the values may steer the code. Elsewhere, reading them would wait for the device."""
-    return not isinstance(a, Tensor) or (a.is_cpu and _HOST == "cpu")
+    return not isinstance(a, Tensor) or a.device.type == _HOST
 
 
 def suits_numpy(like: Array, elements: int) -> bool:

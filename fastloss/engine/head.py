@@ -94,7 +94,7 @@ class _HeadLoss(torch.autograd.Function):
 
 
 class _WholeHead(torch.autograd.Function):
-    """Returns the loss, and for statistics the rows' and the predicted classes."""
+    """Returns the loss, and with `plan.stats` the row statistics and the predicted classes."""
 
     @staticmethod
     def forward(

@@ -12,7 +12,7 @@ from fastloss.fallback.head_targets import STATE_FIELDS, Batch, find_targets
 from fastloss.fallback.head_tiles import tiling
 from fastloss.fallback.primitives import gradient_dtype, without
 from fastloss.outputs import class_count, sub_centers
-from fastloss.plans import HeadPlan, accumulator
+from fastloss.plans import FIELDS, HeadPlan, accumulator
 
 
 def allocate_head_forward(
@@ -83,8 +83,9 @@ def head_backward(
         for gradient in results:
             gradient[...] = 0.0
         return
-    upstream = xp.zeros_like(batch.state) if d_rows is None else xp.given(d_rows, batch.exact, numpy)
-    upstream = without(upstream.T, batch.ignored)
+    if d_rows is None:
+        d_rows = xp.zeros_like(xp.empty(state, (FIELDS, x.shape[0])))
+    upstream = without(xp.given(d_rows, batch.exact, numpy).T, batch.ignored)
     sweep = Sweep(batch, weight, bias, classes, tiling(plan, x, weight, classes)[0], Saved(*saved))
     pulled = tile_gradients(sweep, upstream, d_matrix, *results[1:3])
     batch.add_gradients(weight, upstream, xp.shared(pulled, numpy), results)

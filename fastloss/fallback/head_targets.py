@@ -48,9 +48,7 @@ class Batch:
             w = self._at_center(w)
         else:
             self.places[CENTER] = 0
-        self.places[SLOT] = (
-            self.target if classes is None else xp.beside(self._slots(xp.shared(classes, numpy=False)), x)
-        )
+        self.places[SLOT] = self.target if classes is None else self._slots(classes)
 
         w_norm, stats, state = xp.row_norm(w), rows[..., None], self.state[..., None]
         x_gain, w_gain = target_gain(x_norm, w_norm, scale, plan.normalize_x, plan.normalize_weight, plan.true_norms)
@@ -67,10 +65,10 @@ class Batch:
     def _at_center(self, w: Array) -> Array:
         return w[xp.arange(w, w.shape[0]), self.places[CENTER]]
 
-    def _slots(self, classes: Tensor) -> Tensor:
-        target, (ordered, order) = xp.shared(self.target, numpy=False), classes.sort()
+    def _slots(self, classes: Array) -> Array:
+        target, (ordered, order) = xp.shared(self.target, numpy=False), xp.shared(classes, numpy=False).sort()
         found = torch.searchsorted(ordered, target).clamp_(max=classes.shape[0] - 1)
-        return torch.where(target < 0, target, order[found])
+        return xp.shared(torch.where(target < 0, target, order[found]), self.numpy)
 
     def add_gradients(self, weight: Tensor, upstream: Array, pulled: Array, results: list[Tensor]) -> None:
         """Finish dx from what the other classes pull, and add the targets' terms. `upstream` is [B, fields]."""

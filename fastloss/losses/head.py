@@ -115,12 +115,16 @@ def classify(
     inputs = (x, weight, head.bias, scale, labels, subset.ids)
     if subset.merge is None and head.psi is None:
         loss_plan = _plan_loss(head, plan.backend, reduction, smoothing)
-        loss, *rest = whole_head(*inputs, head.m1, head.m2, head.m3, head.blend, loss_plan, plan)
+        loss, *extras = whole_head(*inputs, head.m1, head.m2, head.m3, head.blend, loss_plan, plan)
+        if not stats:
+            return loss
+        rows, predicted = extras
     else:
         rows, _, predicted = head_rows(*inputs, plan)
-        rest = [rows, predicted] if subset.merge is None else list(subset.merge(rows, predicted))
-        loss = finish(rest[0], head, plan.backend, reduction, smoothing)
-    return (loss, HeadStats(rest[1], rest[0][COS].detach())) if stats else loss
+        if subset.merge is not None:
+            rows, predicted = subset.merge(rows, predicted)
+        loss = finish(rows, head, plan.backend, reduction, smoothing)
+    return (loss, HeadStats(predicted, rows[COS].detach())) if stats else loss
 
 
 def finish(rows: Tensor, head: Head, backend: str, reduction: str, smoothing: float = 0.0) -> Tensor:
