@@ -1,6 +1,7 @@
 """Rewrite the tables and plots of the docs from the results files: python -m benchmarks.report"""
 
 import json
+import math
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -31,7 +32,10 @@ def table(header: list[str], rows: Iterable[list[object]]) -> str:
 
 
 def _ms(row: dict, name: str) -> str:
-    value = row["ms"].get(name)
+    return _figure(row["ms"].get(name))
+
+
+def _figure(value: float | None) -> str:
     return (
         "" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.3g}" if value >= 1 else f"{value:.2f}"
     )
@@ -54,10 +58,26 @@ def _cells(rows: list[dict]) -> str:
         )
         peaks = " / ".join(f"{row['peak_mib'][name] or 0:,.0f}" for name in ("function", peer))
         times = [_ms(row, name) for name in ("function", "eager", "compiled", "pml")]
+        times.insert(1, _figure(row.get("products_ms")))
         return [row["loss"], row["shape"], *times, others, f"**{_ratio(row, peer)}**", peaks]
 
-    header = ["Loss", "Shape", "fastloss", "Eager", "Compiled", "PML", "Other", "Ratio", "Peak MiB"]
+    header = ["Loss", "Shape", "fastloss", "Its products", "Eager", "Compiled", "PML", "Other", "Ratio", "Peak MiB"]
     return table(header, map(line, sorted(rows, key=lambda row: fastest_peer(row)[1])))
+
+
+def _tally(rows: list[dict]) -> str:
+    def fastest_eager(row: dict) -> float:
+        return min((ms for name, ms in row["ms"].items() if name not in (*OURS, "compiled")), default=math.inf)
+
+    slower = [row for row in rows if fastest_eager(row) < row["ms"]["function"]]
+    ratios = [fastest_peer(row)[1] for row in rows if "compiled" in row["ms"]]
+    brief = sum(row["ms"]["function"] < 1 for row in slower)
+    doubled, behind = sum(ratio >= 2 for ratio in ratios), sum(ratio < 1 for ratio in ratios)
+    return (
+        f"Of {len(rows)} cells, {len(slower)} are slower than an eager peer; {brief} of those take under 1 ms.\n"
+        f"Of the {len(ratios)} that have `torch.compile` as a peer too, {doubled} are at least twice as fast as "
+        f"every peer, and {behind} are slower than one."
+    )
 
 
 def blocks() -> dict[str, str]:
@@ -100,6 +120,7 @@ def blocks() -> dict[str, str]:
         ["Loss", "Steps", "Error"], ([row["loss"], row["steps"], f"{row['error']:.1%}"] for row in rows["omniglot"])
     )
     named = {(row["loss"], row["shape"]): row for cells in rows.values() for row in cells if "cell" in row}
+    found["tally"] = _tally(list(named.values()))
     peers, headlines = ("compiled", "eager", "pml"), map(named.get, _HEADLINES)
     found["headlines"] = table(
         ["Loss", "Shape", "ms", *(f"Against {_NAMES[name]}" for name in peers)],

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import contenders, scale, steps
+from benchmarks import contenders, products, scale, steps
 from benchmarks.cells import SUITES, Cell
 from fastloss import measure
 
@@ -46,7 +46,10 @@ def timed(ways: dict[str, measure.Step], device: torch.device, rounds: int) -> d
 
 def measured(cell: Cell, device: torch.device, rounds: int = 3) -> dict:
     ways = {name: contenders.step(cell, call) for name, call in contenders.calls(cell, device).items()}
-    return {"loss": cell.loss, "shape": cell.shape, "cell": cell._asdict(), **timed(ways, device, rounds)}
+    row = {"loss": cell.loss, "shape": cell.shape, "cell": cell._asdict(), **timed(ways, device, rounds)}
+    if cell.large and device.type == "cpu":
+        row["products_ms"] = float(f"{products.milliseconds(ways['function'], rounds):.3g}")
+    return row
 
 
 def fastest_peer(row: dict) -> tuple[str, float]:

@@ -10,7 +10,7 @@ import pytest
 import torch
 from PIL import Image
 
-from benchmarks import contenders, run, scale, steps
+from benchmarks import contenders, products, run, scale, steps
 from benchmarks.baselines import pairs
 from benchmarks.cells import HEADS, PAIRS, TRIPLETS, Cell
 from examples import train
@@ -88,6 +88,8 @@ def test_a_benchmark_row():
     assert row["ms"].keys() == row["peak_mib"].keys() == {"function", "module", "drop-in", "eager", "pml"}
     assert run.fastest_peer(row)[0] in ("eager", "pml")
     assert scale.measured(Cell("circle", 8, 4), 2**20, CPU)["limit_mib"] == 1
+    assert products.milliseconds(lambda: torch.ones(2, 2) + 1, 1) == 0
+    assert products.milliseconds(lambda: torch.ones(2, 2) @ torch.ones(2, 2), 1) > 0
     assert steps.sampler(1000, 100, CPU)["ms"]["plain"] > 0
 
 
