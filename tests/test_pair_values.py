@@ -68,12 +68,19 @@ def test_ragged_sizes(backend, name, batch, features):
 
 
 @pytest.mark.parametrize("name", [*EACH_KIND, "proxy-anchor"])
-@pytest.mark.parametrize(("groups", "features"), [(4, 16), (200, 200)])
+@pytest.mark.parametrize(("groups", "features"), [(4, 16), (200, 200), (200, 260)])
 def test_large_batch_on_the_cpu(name, groups, features):
     variant = PAIRS[name]
     arguments = pair_inputs(variant, batch=800 if groups > 4 else 150, groups=groups, features=features)
     with running_on("torch") as backend:
         assert_matches(backend, variant.loss, place(arguments, "cpu", torch.float64), torch.float64)
+
+
+@pytest.mark.parametrize("mining", ["batch_hard", "nearest_semihard"])
+def test_ties_between_wide_duplicates_on_the_cpu(mining):
+    x = torch.randn(7, 256)[torch.randint(7, (300,))].requires_grad_()
+    with running_on("torch") as backend:
+        assert_matches(backend, "triplet", {"x": x, "labels": torch.arange(300) // 3, "mining": mining})
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -33,7 +33,8 @@ class HalfProducts:
         self, weight: Tensor, factors: Tensor | None, slots: Tensor, top: Tensor | None
     ) -> Exponentials | None:
         """None if they would not be accurate. `top` is [1, B], near the earlier tiles' log-sum-exp in base 2."""
-        weight = weight if factors is None else weight * factors
+        if factors is not None or not weight.is_contiguous():  # the quickest way to transpose, too
+            weight = torch.mul(weight, 1.0 if factors is None else factors, out=weight.new_empty(weight.shape))
         sample = weight[:: -(-len(weight) // _SAMPLE)]
         energy = sample.square().mean(0)
         if factors is None:  # as if all were as long as the longest

@@ -4,6 +4,7 @@ A squared distance comes from a product, after a common pivot is taken from all 
 pairs that are too near for that are measured again.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ import torch
 from fastloss import arrays as xp
 from fastloss.arrays import Array
 from fastloss.fallback.pair_masks import Pairs
-from fastloss.fallback.primitives import length_of, product, without
+from fastloss.fallback.primitives import length_of, product, symmetric_product, without
 from fastloss.formulas.geometry import NEAR, deficit
 from fastloss.plans import PairPlan
 
@@ -62,10 +63,12 @@ def center(vectors: Vectors, pivot: Array) -> None:
 
 
 def measure(plan: PairPlan, anchors: Vectors, refs: Vectors, pairs: Pairs) -> Array:
+    # Strips may round equal pairs differently, and the triplets' ties depend on them.
+    multiply = symmetric_product if anchors is refs and plan.mining == "pooled" else product
     if plan.measure == "dot":
-        return product(anchors.units, refs.units.T)
+        return multiply(anchors.units, refs.units.T)
     if xp.on_host(anchors.units):
-        squared = _squared_distances(anchors, refs, pairs)
+        squared = _squared_distances(multiply, anchors, refs, pairs)
     else:
         squared = torch.cdist(anchors.units, refs.units, compute_mode="donot_use_mm_for_euclid_dist").square_()
     if plan.measure == "cosine":
@@ -73,8 +76,8 @@ def measure(plan: PairPlan, anchors: Vectors, refs: Vectors, pairs: Pairs) -> Ar
     return xp.sqrt(squared, out=squared) if plan.measure == "euclidean" else squared
 
 
-def _squared_distances(anchors: Vectors, refs: Vectors, pairs: Pairs) -> Array:
-    squared = product(anchors.centered * -2.0, refs.centered.T, refs.squares[:, 0])
+def _squared_distances(multiply: Callable[..., Array], anchors: Vectors, refs: Vectors, pairs: Pairs) -> Array:
+    squared = multiply(anchors.centered * -2.0, refs.centered.T, refs.squares[:, 0])
     squared += anchors.squares
     near, view = _near_pairs(squared, anchors.squares * NEAR, pairs), xp.shared(squared, numpy=True)
     if len(near) * _DIRECT_SHARE > view.size > 2**14 and view.dtype == np.float32:

@@ -17,6 +17,7 @@ _ONEDNN_MIN_WORK = 2**21  # multiply-adds; below this its set-up costs more than
 _NUMPY_MAX_WORK = 2**17  # past this NumPy's BLAS starts threads of its own, beside PyTorch's
 _NATIVE_BF16 = _ONEDNN and torch.cpu._is_avx512_bf16_supported()
 _HIGH_WORD = int(sys.byteorder == "little")
+_STRIP = 128  # columns of a symmetric product at a time
 _NARROW = 16  # columns that fill a vector register
 _WORTH_A_COPY = 96  # multiply-adds that oneDNN must do on an element to earn back copying it
 
@@ -42,6 +43,18 @@ def product(a: Array, b: Array, bias: Array = None, room: Array = None) -> Array
     if bias is not None:
         return torch.addmm(bias, a, b, out=room)
     return (torch.mul if a.shape[1] == 1 else torch.mm)(a, b, out=room)
+
+
+def symmetric_product(a: Array, b: Array, bias: Array = None) -> Array:
+    """`product`, where a @ b is symmetric. With long enough rows, mirroring costs less than multiplying."""
+    if not (isinstance(a, Tensor) and a.is_cpu and min(a.shape) >= 2 * _STRIP):
+        return product(a, b, bias)
+    out = a.new_empty((a.shape[0], a.shape[0]))
+    for first in range(0, a.shape[0], _STRIP):
+        own, rest = slice(first, first + _STRIP), slice(first + _STRIP, None)
+        strip = product(a[first:], b[:, own])
+        out[first:, own], out[own, rest] = strip, strip[_STRIP:].T
+    return out if bias is None else out.add_(bias)
 
 
 def _suits_onednn(a: Tensor, b: Tensor, room: Tensor | None) -> bool:
