@@ -16,6 +16,7 @@ def tile_gradients(sweep: Sweep, upstream: Array, d_matrix: Array, d_weight: Arr
     plan, narrow, upstream = sweep.plan, sweep.saved.kept, xp.beside(upstream, d_weight)
     slope = upstream[:, OTHERS] / xp.maximum(sweep.state[SUM], 1.0)  # a sum is at least 1, or 0 with no other class
     pulled, scattered = xp.zeros_like(sweep.scaled), sweep.classes is not None and not plan.compact
+    room = xp.empty(narrow, pulled.shape)  # for a tile's share of `pulled`, then for its operand
     if scattered:
         d_weight[...], d_bias[...] = 0.0, 0.0
     in_place = plan.need_weight and not scattered and d_weight.dtype == pulled.dtype
@@ -28,11 +29,11 @@ def tile_gradients(sweep: Sweep, upstream: Array, d_matrix: Array, d_weight: Arr
         gradient = xp.cast(gradient, narrow)
         if plan.need_x:
             own = xp.cast(tile.weight, narrow)
-            share = product(own.T, gradient).T if _by_columns(own) else product(gradient.T, own)
+            share = product(own.T, gradient).T if _by_columns(own) else product(gradient.T, own, room=room)
             xp.add_product(pulled, share, by_row, out=pulled)
         if plan.need_weight:
             out = d_weight[tile.span].reshape(tile.weight.shape) if in_place else xp.empty_like(tile.weight)
-            _push(gradient, xp.cast(sweep.scaled * by_row, narrow), tile.weight, sweep.factors(tile), out)
+            _push(gradient, xp.multiply(sweep.scaled, by_row, out=room), tile.weight, sweep.factors(tile), out)
             if not in_place:
                 _store(d_weight, tile, out.reshape(-1, *d_weight.shape[1:]), scattered)
     return pulled

@@ -17,13 +17,14 @@ _ONEDNN_MIN_WORK = 2**21  # multiply-adds; below this its set-up costs more than
 _NUMPY_MAX_WORK = 2**17  # past this NumPy's BLAS starts threads of its own, beside PyTorch's
 _NATIVE_BF16 = _ONEDNN and torch.cpu._is_avx512_bf16_supported()
 _HIGH_WORD = int(sys.byteorder == "little")
+_FRESH_BYTES = 2**25  # glibc maps a block this large anew every time
 _STRIP = 128  # columns of a symmetric product at a time
 _NARROW = 16  # columns that fill a vector register
 _WORTH_A_COPY = 96  # multiply-adds that oneDNN must do on an element to earn back copying it
 
 # glibc returns freed memory to the system unless it has seen a larger block freed, so in a young
 # process every tile would be paged in afresh, at up to twice the time. This block is never touched.
-torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
+torch.empty(_FRESH_BYTES - 2**16, dtype=torch.uint8, device="cpu")
 
 
 def product(a: Array, b: Array, bias: Array = None, room: Array = None) -> Array:
@@ -65,7 +66,7 @@ def _suits_onednn(a: Tensor, b: Tensor, room: Tensor | None) -> bool:
         and min(rows, inner) >= 8
         and (a.is_contiguous() or min(rows, columns // 2) >= _WORTH_A_COPY)
         and (_is_dense(b) or rows >= _WORTH_A_COPY)
-        and (room is None or inner >= _WORTH_A_COPY)
+        and (room is None or (inner >= _WORTH_A_COPY and room.nbytes < _FRESH_BYTES))
         and (_ONEDNN and a.is_cpu and a.dtype == torch.float32)
     )
 
