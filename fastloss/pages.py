@@ -32,8 +32,10 @@ def _keep(memory: np.ndarray) -> None:
 
 
 def _take(size: int) -> np.ndarray | None:
-    keys = [key for key, memory in _idle.copy().items() if memory.size == size]
-    return _idle.pop(keys[0], None) if keys else None
+    for key, memory in _idle.copy().items():
+        if memory.size == size and _idle.pop(key, None) is not None:  # or another thread took it
+            return memory
+    return None
 
 
 def warm(empty: Tensor) -> Tensor:
