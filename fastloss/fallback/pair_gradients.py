@@ -40,13 +40,11 @@ def pair_backward(
     if anchors.ignored is not None:
         xp.fill(weights, anchors.ignored[:, None], 0.0)
 
-    both_sides, cheap = (
-        plan.mirrored and not plan.symmetric,
-        x.shape[1] >= _MIRROR_MIN_FEATURES or anchors.count <= _MIRROR_ROWS,
-    )
+    both_sides = plan.mirrored and not plan.symmetric
+    cheap_to_mirror = x.shape[1] >= _MIRROR_MIN_FEATURES or anchors.count <= _MIRROR_ROWS
     if plan.mining == "batch_hard":
         _from_picks(anchors, weights, dx, d_refs)
-    elif both_sides and cheap and anchors.kept.shape[0] == anchors.count:
+    elif both_sides and cheap_to_mirror and anchors.kept.shape[0] == anchors.count:
         _mirrored(anchors, weights, dx)
     else:
         _by_blocks(anchors, weights, divisors, both_sides, dx, d_refs)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fastloss.kernels.access import ceil_div, padded
 from fastloss.kernels.tiles import CLASS_TILE, converts_in_pipeline
-from fastloss.outputs import class_count, with_centers
+from fastloss.outputs import class_count, sub_centers, with_centers
 from fastloss.plans import HeadPlan
 
 # Past this many rows, too many programs would each round and measure the same weights.
@@ -70,7 +70,7 @@ def partial_budget(workspace: int) -> int:
 
 
 def chunk_width(plan: HeadPlan, x: Tensor, weight: Tensor) -> int:
-    batch, (_, centers, features) = padded(x.shape[0]), with_centers(weight).shape
+    batch, centers, features = padded(x.shape[0]), sub_centers(weight), x.shape[1]
     elements = (0 if plan.matrix else batch) + (features if needs_copy(plan, weight) else 0)
     tile_bytes = CLASS_TILE * centers * (elements * plan.product.itemsize + 8) + _TILE_TABLES * 4 * batch
     return max((plan.workspace - partial_budget(plan.workspace)) // tile_bytes, 1) * CLASS_TILE
@@ -82,7 +82,7 @@ def kept_width(plan: HeadPlan, x: Tensor, weight: Tensor, classes: Tensor | None
 
 
 def allocate(plan: HeadPlan, x: Tensor, weight: Tensor, width: int, for_backward: bool) -> Buffers:
-    batch, (_, centers, features) = x.shape[0], with_centers(weight).shape
+    (batch, features), centers = x.shape, sub_centers(weight)
     copies = needs_copy(plan, weight) and (for_backward or not stages_in_sweep(plan, x, centers))
     return Buffers(
         x.new_empty((centers, batch, width if for_backward and not plan.matrix else 0), dtype=plan.product),
