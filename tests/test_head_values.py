@@ -177,6 +177,11 @@ def test_late_in_training(backend, name, degrees, dtype):
     assert_matches(backend, name, {"x": x.requires_grad_(), "W": W.requires_grad_(), "labels": labels}, dtype)
 
 
+@pytest.mark.parametrize("form", ["half-x", "half-W"])
+def test_one_bfloat16_input_to_a_narrow_head(backend, form):
+    assert_matches(backend, "arcface", head_inputs(Variant("arcface", {}, form), torch.bfloat16), torch.bfloat16)
+
+
 @pytest.mark.parametrize(("seed", "rival"), [(3, 3.0), (5, 1.5)])
 @pytest.mark.parametrize("x_dtype", DTYPES[:2], ids=str)
 def test_one_rival_decides_the_gradient_under_bfloat16(backend, seed, rival, x_dtype):

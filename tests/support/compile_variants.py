@@ -16,7 +16,7 @@ from fastloss.losses.head import Subset
 from support.audit import compiled
 from support.compare import DTYPES, differentiate, place, under
 from support.pair_variants import PAIRS, pair_inputs
-from support.variants import HEADS, head_inputs
+from support.variants import HEADS, Variant, head_inputs
 
 
 def step(loss, arguments, dtype):
@@ -36,7 +36,7 @@ def variant_calls(variants, inputs, widths):
 
 
 def module_calls(widths):
-    """The kernels that only modules, the optimizer and the drop-ins reach."""
+    """The kernels that only modules, the optimizer, the drop-ins and mixed dtypes reach."""
     rows = torch.empty(50, dtype=torch.int64, device="meta")
     for features in widths:
         for dtype in DTYPES:
@@ -46,6 +46,9 @@ def module_calls(widths):
             for velocity, nesterov in ((None, False), (weight, False), (weight, True)):
                 update = partial(kernels.sgd_rows, weight, velocity, rows, weight[:50], (0.1, 0.9, 0.0), nesterov)
                 yield "sgd", dtype, features, update
+    for form in ("half-x", "half-W"):  # bfloat16 inputs to float16 products
+        arguments = head_inputs(Variant("arcface", {}, form), torch.bfloat16, features=128)
+        yield f"arcface-{form}", torch.bfloat16, 128, step("arcface", arguments, torch.bfloat16)
     circle, miner = pml.losses.CircleLoss(), pml.miners.MultiSimilarityMiner()
     hinge, arguments = pml.losses.ContrastiveLoss(), pair_inputs(PAIRS["circle"], features=512)
     for loss in (lambda x, labels: hinge(x, labels), lambda x, labels: circle(x, labels, miner(x, labels))):
