@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from fastloss import settings
-from fastloss.arrays import Array, given
 
 Labels = Tensor | Sequence[int] | np.ndarray
 Number = float | Tensor
@@ -41,10 +40,8 @@ class Checked(NamedTuple):
     buffer: Tensor
 
 
-def _readable(tensor: Array) -> bool:
+def _readable(tensor: Tensor) -> bool:
     """Whether the host may look at the values. Forced to Triton, CPU tensors stand in for CUDA's."""
-    if not isinstance(tensor, Tensor):
-        return True
     return tensor.is_cpu and not torch.compiler.is_compiling() and settings.forced_backend() != "triton"
 
 
@@ -191,14 +188,10 @@ def self_index(places: Tensor, refs: int) -> None:
     require((places >= -1) & (places < refs), BAD_SELF_INDEX)
 
 
-def label_range(values: Array, classes: int, ignore_index: int) -> None:
+def label_range(values: Tensor, classes: int, ignore_index: int) -> None:
     """Every int64 label is a class or `ignore_index`."""
-    if isinstance(values, Tensor) and _readable(values):
-        values = given(values, torch.int64, numpy=True)
-    if not isinstance(values, Tensor) and not np.count_nonzero(values.view(np.uint64) >= classes):
-        return  # the usual case, quickly
     bad = ((values < 0) | (values >= classes)) & (values != ignore_index)
-    if isinstance(bad, Tensor):
+    if not _readable(bad):
         require(~bad, BAD_LABEL)
     elif bad.any():
         label = int(values[bad][0])

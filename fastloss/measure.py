@@ -11,8 +11,6 @@ from pathlib import Path
 
 import torch
 
-from fastloss import pages
-
 Step = Callable[[], object]
 _SAMPLE_SECONDS = 0.03  # a short step is repeated for this long
 
@@ -56,7 +54,6 @@ def peak_bytes(step: Step, device: torch.device) -> int | None:
         return torch.cuda.max_memory_allocated(device) - before
     if sys.platform != "linux":
         return None
-    pages.release()
     ctypes.CDLL(None).malloc_trim(0)  # or the step could reuse freed pages unseen
     Path("/proc/self/clear_refs").write_text("5")
     before = _resident("VmRSS")

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from fastloss import arrays as xp
 from fastloss.plans import D_M3, FIELDS, CenterPlan, HeadPlan, LossPlan, PairPlan, accumulator
 
 
@@ -24,9 +23,9 @@ def head_results(plan: HeadPlan, x: Tensor, weight: Tensor) -> list[Tensor]:
     """The row statistics, the predicted classes and the matrix of logits."""
     batch, exact = x.shape[0], accumulator(plan.product)
     return [
-        xp.empty(x, (FIELDS, batch), exact),
-        xp.empty(x, batch if plan.stats else 0, torch.int64),
-        xp.empty(x, (batch, weight.shape[0] if plan.matrix else 0), exact),
+        x.new_empty((FIELDS, batch), dtype=exact),
+        x.new_empty(batch if plan.stats else 0, dtype=torch.int64),
+        x.new_empty((batch, weight.shape[0] if plan.matrix else 0), dtype=exact),
     ]
 
 
@@ -37,28 +36,28 @@ def allocate_head_backward(
 
     def gradient(parameter: Tensor | None, needed: bool) -> Tensor:
         if parameter is None or not needed:
-            return xp.empty(x, 0)
+            return x.new_empty(0)
         if plan.compact:
-            return xp.empty(parameter, (class_count(weight, classes), *parameter.shape[1:]))
-        return xp.empty_like(parameter)  # its own layout, or autograd would copy it
+            return parameter.new_empty((class_count(weight, classes), *parameter.shape[1:]))
+        return torch.empty_like(parameter)  # its own layout, or autograd would copy it
 
     rows = x.shape[0] if plan.need_x else 0
     return [
-        xp.empty(x, (rows, x.shape[1])),
+        x.new_empty((rows, x.shape[1])),
         gradient(weight, plan.need_weight),
         gradient(bias, plan.need_bias),
-        xp.empty(x, rows, accumulator(plan.product)),
+        x.new_empty(rows, dtype=accumulator(plan.product)),
     ]
 
 
 def reduced(reduction: str, like: Tensor, batch: int, dtype: torch.dtype | None = None) -> Tensor:
-    return xp.empty(like, (batch,) if reduction == "none" else (), dtype)
+    return like.new_empty((batch,) if reduction == "none" else (), dtype=dtype)
 
 
 def allocate_loss_forward(plan: LossPlan, rows: Tensor, *_: object) -> list[Tensor]:
     """The loss, and its slope in each row statistic and additive margin."""
     batch = rows.shape[1]
-    return [reduced(plan.reduction, rows, batch), xp.empty(rows, (D_M3 + 1, batch))]
+    return [reduced(plan.reduction, rows, batch), rows.new_empty((D_M3 + 1, batch))]
 
 
 def allocate_center_forward(plan: CenterPlan, x: Tensor, centers: Tensor, _: Tensor) -> list[Tensor]:
@@ -66,14 +65,14 @@ def allocate_center_forward(plan: CenterPlan, x: Tensor, centers: Tensor, _: Ten
     exact = accumulator(torch.promote_types(x.dtype, centers.dtype))
     return [
         reduced(plan.reduction, x, x.shape[0], exact),
-        xp.empty(x, x.shape, exact),
-        xp.empty(x, x.shape[0], torch.int64),
-        xp.empty(x, 2, exact),
+        x.new_empty(x.shape, dtype=exact),
+        x.new_empty(x.shape[0], dtype=torch.int64),
+        x.new_empty(2, dtype=exact),
     ]
 
 
 def allocate_center_backward(plan: CenterPlan, values: Tensor, target: Tensor, centers: Tensor) -> list[Tensor]:
-    return [xp.empty_like(centers)]
+    return [torch.empty_like(centers)]
 
 
 def pair_results(plan: PairPlan, x: Tensor) -> list[Tensor]:
@@ -81,13 +80,13 @@ def pair_results(plan: PairPlan, x: Tensor) -> list[Tensor]:
     batch, exact = x.shape[0], accumulator(plan.product)
     return [
         reduced(plan.reduction, x, batch, exact),
-        xp.empty(x, (4, batch), exact),
-        xp.empty(x, (3, batch if plan.stats else 0), torch.int64),
-        xp.empty(x, 2, exact),
-        xp.empty(x, 4, exact),
+        x.new_empty((4, batch), dtype=exact),
+        x.new_empty((3, batch if plan.stats else 0), dtype=torch.int64),
+        x.new_empty(2, dtype=exact),
+        x.new_empty(4, dtype=exact),
     ]
 
 
 def allocate_pair_backward(plan: PairPlan, x: Tensor, refs: Tensor | None, *_: Tensor | None) -> list[Tensor]:
     """`refs` is given only if it needs a gradient."""
-    return [xp.empty(x, 0) if rows is None else xp.empty_like(rows) for rows in (x if plan.need_x else None, refs)]
+    return [x.new_empty(0) if rows is None else torch.empty_like(rows) for rows in (x if plan.need_x else None, refs)]

@@ -11,7 +11,6 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 import fastloss
-import fastloss.pages
 from support.backends import running_on
 from support.ranks import Ranks
 
@@ -39,10 +38,9 @@ def _clean_settings():
     torch.manual_seed(0)
     yield
     fastloss.set_workspace_limit(None)
-    fastloss.pages.release()
 
 
-@pytest.fixture(params=["numpy", "torch", "triton"])
+@pytest.fixture(params=["torch", "triton"])
 def backend(request):
     """Runs the test on each back end. Kernels run on the GPU if there is one, else audited in the interpreter."""
     with running_on(request.param) as running:

@@ -17,7 +17,7 @@ from fastloss.optim import SparseSGD
 from support.backends import running_on
 
 CLASSES = 23
-each_backend = pytest.mark.parametrize("backend_name", ["numpy", "torch", "triton"])
+each_backend = pytest.mark.parametrize("backend_name", ["torch", "triton"])
 
 
 def own_rows(sizes):

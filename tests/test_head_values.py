@@ -17,27 +17,26 @@ LOSSES = ["softmax", "lsoftmax", "sphereface", "cosface", "arcface"]
 CASES = [(name, dtype) for name, variant in HEADS.items() for dtype in (DTYPES if variant.products else DTYPES[:2])]
 
 
-@pytest.fixture
-def _bfloat16_at_any_width(monkeypatch):
-    """The kernels otherwise take bfloat16 only at widths where the interpreter is slow."""
-    monkeypatch.setattr("fastloss.engine.precision._MIN_BFLOAT16_FEATURES", 0)
-
-
-@pytest.mark.usefixtures("_bfloat16_at_any_width")
 @pytest.mark.parametrize(("name", "dtype"), CASES, ids=str)
 def test_variant(backend, name, dtype):
     assert_matches(backend, HEADS[name].loss, head_inputs(HEADS[name], dtype), dtype)
 
 
-@pytest.mark.parametrize("library", ["numpy", "torch"])
+@pytest.mark.parametrize("limit", [None, 1])
+@pytest.mark.parametrize("name", ["arcface", "arcface-everything", "cosface-learned"])
+def test_bfloat16_at_the_width_of_a_face_model(backend, name, limit):
+    fastloss.set_workspace_limit(limit)
+    arguments = head_inputs(HEADS[name], torch.bfloat16, batch=9, classes=140, features=512)
+    assert_matches(backend, HEADS[name].loss, arguments, torch.bfloat16)
+
+
 @pytest.mark.parametrize("name", HEADS)
-def test_float64(name, library):
+def test_float64(name):
     arguments = place(head_inputs(HEADS[name]), "cpu", torch.float64)
-    with running_on(library) as backend:
+    with running_on("torch") as backend:
         assert_matches(backend, HEADS[name].loss, arguments, torch.float64)
 
 
-@pytest.mark.usefixtures("_bfloat16_at_any_width")
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", ["arcface", "arcface-everything", "softmax-bias", "softmax-sampled", "margin-logits"])
 def test_past_the_workspace_limit(backend, name, dtype):
@@ -82,9 +81,8 @@ def test_large_transposed_weights_on_the_cpu(name, dtype):
 @pytest.mark.parametrize("limit", [None, 300_000])
 @pytest.mark.parametrize("name", HEADS)
 def test_few_rows_against_many_classes_on_the_cpu(name, limit):
-    """The rows are NumPy's, and the tiles PyTorch's."""
     fastloss.set_workspace_limit(limit)
-    with running_on("numpy") as backend:
+    with running_on("torch") as backend:
         assert_matches(backend, HEADS[name].loss, head_inputs(HEADS[name], classes=3500))
 
 
@@ -140,13 +138,13 @@ def test_bfloat16_on_the_cpu_with_logits_far_from_0_or_not_finite(name):
 @pytest.mark.parametrize("name", HEADS)
 def test_pytorch_back_end_as_on_other_devices(name):
     """Off the CPU it may not look at a value, and takes other branches."""
-    with running_on("torch") as backend, patch("fastloss.arrays._HOST", "none"):
+    with running_on("torch") as backend, patch("fastloss.fallback.arrays._HOST", "none"):
         assert_matches(backend, HEADS[name].loss, head_inputs(HEADS[name]))
 
 
 def test_all_rows_ignored_beside_a_nan_weight_on_other_devices():
     W = torch.tensor([[1.0, 0.0], [math.nan, 1.0]], requires_grad=True)
-    with patch("fastloss.arrays._HOST", "none"):
+    with patch("fastloss.fallback.arrays._HOST", "none"):
         found = differentiate(fastloss.arcface, {"x": torch.ones(1, 2, requires_grad=True), "W": W, "labels": [-100]})
     assert all((value == 0).all() for value in found.values())
 
@@ -194,7 +192,6 @@ def test_one_rival_decides_the_gradient_under_bfloat16(backend, seed, rival, x_d
     assert_matches(backend, "arcface", arguments, torch.bfloat16, limit=1e-2)
 
 
-@pytest.mark.usefixtures("_bfloat16_at_any_width")
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("x_size", "w_size"), [(1e-6, 1e6), (1e6, 1e-6)])
 def test_magnitude_does_not_matter(backend, x_size, w_size, dtype):
@@ -259,7 +256,6 @@ def test_smoothing_is_pytorchs(backend):
 
 
 @pytest.mark.skipif(HAS_GPU, reason="a GPU takes its own tile shapes")
-@pytest.mark.usefixtures("_bfloat16_at_any_width")
 @pytest.mark.parametrize("capability", [89, 100])
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
 def test_other_architectures_tile_shapes(capability, dtype):

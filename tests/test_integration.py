@@ -95,12 +95,11 @@ def test_backward_frees_the_graph(backend, name):
         loss.backward()
 
 
-@pytest.mark.parametrize("library", ["numpy", "torch"])
 @pytest.mark.parametrize("batch", [9, 300])
 @pytest.mark.parametrize("name", [*NAMES, "softmax-sampled", "cosface-learned", "contrastive-refs", "all-soft"])
-def test_inputs_and_gradients_stay_resizable(name, batch, library):
+def test_inputs_and_gradients_stay_resizable(name, batch):
     """`Tensor.numpy` would end that for good."""
-    with running_on(library) as backend:
+    with running_on("torch") as backend:
         function, arguments = variant(name, backend, batch)
         _, *gradients = differentiate(function, arguments).values()
     tensors = [value for value in (*arguments.values(), *gradients) if isinstance(value, torch.Tensor)]
@@ -122,7 +121,7 @@ def test_center_takes_batched_upstream_gradients():
 
 @pytest.mark.parametrize("name", ["arcface", "circle"])
 def test_compiled_autograd_after_an_eager_forward(name):
-    with running_on("numpy") as backend:
+    with running_on("torch") as backend:
         function, x = call(name, backend)
     with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
         function(x).backward()

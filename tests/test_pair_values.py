@@ -28,10 +28,9 @@ def test_variant(backend, name, dtype):
 @pytest.mark.parametrize("name", PAIRS)
 @pytest.mark.parametrize("limit", [None, 30_000])
 @pytest.mark.parametrize("groups", [3, 20])
-@pytest.mark.parametrize("library", ["numpy", "torch"])
-def test_float64(name, groups, limit, library):
+def test_float64(name, groups, limit):
     fastloss.set_workspace_limit(limit)
-    with running_on(library) as backend:
+    with running_on("torch") as backend:
         arguments = place(pair_inputs(PAIRS[name], batch=70, groups=groups, refs=90), "cpu", torch.float64)
         assert_matches(backend, PAIRS[name].loss, arguments, torch.float64)
 
@@ -40,7 +39,7 @@ def test_float64(name, groups, limit, library):
 def test_pytorch_back_end_as_on_other_devices(name):
     """Off the CPU it may not look at a value, and takes other branches."""
     arguments = pair_inputs(PAIRS[name])
-    with running_on("torch") as backend, patch("fastloss.arrays._HOST", "none"):
+    with running_on("torch") as backend, patch("fastloss.fallback.arrays._HOST", "none"):
         assert_matches(backend, PAIRS[name].loss, arguments)
     with running_on("torch"):
         assert differentiate(getattr(fastloss, PAIRS[name].loss), place(arguments, "meta"))["value"].is_meta

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import fastloss
-from fastloss import nn, pages
+from fastloss import nn
 from support import pair_reference, reference
 from support.compare import assert_matches, differentiate
 
@@ -60,23 +60,12 @@ def test_a_thousand_steps_leak_nothing():
     assert counts[1] <= counts[0]
 
 
-def test_reused_memory_is_never_shared_and_stays_bounded():
-    x, labels = batch(4, 256)
-    W = torch.randn(5000, 256, requires_grad=True)
-    first = torch.autograd.grad(fastloss.cosface(x, W, labels), W)[0][:3].numpy()  # only a view survives
-    before = first.copy()
-    for classes in (5000, 5000, 4500, 4400):
-        torch.autograd.grad(fastloss.cosface(-x, W[:classes], labels), W)
-    assert (first == before).all()
-    assert pages.idle_bytes() < 2 * W.nbytes
-
-
-def test_buffers_of_one_size_are_all_reused():
-    buffers = [pages.warm(torch.empty(2**21)) for _ in range(2)]
-    addresses = {buffer.data_ptr() for buffer in buffers}
-    del buffers
-    assert pages.idle_bytes() > 2 * 2**23
-    assert {buffer.data_ptr() for buffer in [pages.warm(torch.empty(2**21)) for _ in range(2)]} == addresses
+def test_a_large_gradient_can_have_its_storage_freed():
+    """As FSDP and offloading optimizers do."""
+    (x, labels), W = batch(4, 256), torch.randn(5000, 256, requires_grad=True)
+    fastloss.cosface(x, W, labels).backward()
+    W.grad.untyped_storage().resize_(0)
+    assert W.grad.untyped_storage().nbytes() == 0
 
 
 def test_two_threads():

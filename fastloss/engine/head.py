@@ -12,7 +12,6 @@ from torch import Tensor
 
 from fastloss.checks import Number
 from fastloss.engine.operators import entry, operator, saved_tensors, sparse_rows
-from fastloss.outputs import sub_centers
 from fastloss.plans import D_M2, D_M3, FIELDS, HeadPlan, LossPlan
 
 _head_forward = operator("head_forward", HeadPlan)
@@ -132,11 +131,6 @@ class _WholeHead(torch.autograd.Function):
         return *_row_gradients(ctx, saved[1:], gradient, None), None, None, *margins, None, None
 
 
-def _elements(x: Tensor, weight: Tensor, *_: object) -> int:
-    batch, features = x.shape
-    return max(batch * features, weight.shape[0] * sub_centers(weight) * max(batch, features))
-
-
-head_rows = entry(_HeadRows, _elements)
-head_loss = entry(_HeadLoss, lambda rows, *_: rows.numel())
-whole_head = entry(_WholeHead, _elements)
+head_rows = entry(_HeadRows)
+head_loss = entry(_HeadLoss)
+whole_head = entry(_WholeHead)

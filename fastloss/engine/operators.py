@@ -6,14 +6,10 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any, get_type_hints
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from fastloss import arrays as xp
 from fastloss import checks
-from fastloss.arrays import Array
-from fastloss.engine.small import on_numpy
 from fastloss.settings import force_backend
 
 _SCHEMA_TYPES = {bool: "bool", int: "SymInt", float: "float", str: "str", torch.dtype: "ScalarType"}
@@ -40,21 +36,16 @@ def operator(name: str, plan_type: Any) -> Routine:
     def allocate(plan: Any, *tensors: Any) -> list[Tensor]:
         return routines(plan.backend)[0](plan, *tensors)
 
-    def filled(plan: Any, *tensors: Any) -> list[Tensor]:
-        empty, fill = routines(plan.backend)
-        outputs = empty(plan, *tensors)
-        fill(plan, outputs, *tensors)
-        return outputs
-
     def run(plan: Any, *tensors: Any) -> list[Tensor]:
         # Skipping autograd's bookkeeping saves a fifth of each small operation's time.
         with (
             torch._C._DisableAutocast(),
             torch._C._AutoDispatchBelowADInplaceOrView(),
             torch.cuda.device_of(tensors[0]),
-            np.errstate(all="ignore"),
         ):
-            return filled(plan, *tensors)
+            outputs = allocate(plan, *tensors)
+            routines(plan.backend)[1](plan, outputs, *tensors)
+            return outputs
 
     def unpacking(routine: Routine) -> Routine:
         def call(tensors: list[Tensor], present: list[bool], *values: Any) -> list[Tensor]:
@@ -71,7 +62,7 @@ def operator(name: str, plan_type: Any) -> Routine:
 
     def call(plan: Any, *tensors: Any) -> list[Tensor]:
         if not torch.compiler.is_compiling():
-            return (run if isinstance(tensors[0], Tensor) else filled)(plan, *tensors)
+            return run(plan, *tensors)
         # As a tensor, a number that changes does not recompile the graph.
         exact = torch.float64 if tensors[0].dtype == torch.float64 else torch.float32
         zero = tensors[0].new_zeros((), dtype=exact)
@@ -81,15 +72,12 @@ def operator(name: str, plan_type: Any) -> Routine:
     return call
 
 
-def entry(function: type[torch.autograd.Function], elements: Callable[..., int] | None = None) -> Callable[..., Any]:
-    """`function.apply`. With `elements`, which gives the largest array's size from the arguments, small calls
-    run on NumPy. The last argument must then be a plan."""
-    apply, apply_small = function.apply, on_numpy(function).apply
+def entry(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply`, in a form that `torch.compile` takes."""
 
     def call(*arguments: Any) -> Any:
         if not torch.compiler.is_compiling():
-            small = elements and arguments[-1].backend == "torch" and xp.suits_numpy(arguments[0], elements(*arguments))
-            return (apply_small if small else apply)(*arguments)
+            return function.apply(*arguments)
         distinct: list[Any] = []
         for value in arguments:  # the compiler refuses one tensor in two places, so a repeat becomes a view
             repeats = isinstance(value, Tensor) and any(value is seen for seen in distinct if isinstance(seen, Tensor))
@@ -99,7 +87,7 @@ def entry(function: type[torch.autograd.Function], elements: Callable[..., int] 
     return call
 
 
-def saved_tensors(ctx: Any) -> tuple[Array, ...]:
+def saved_tensors(ctx: Any) -> tuple[Tensor, ...]:
     """What the forward pass saved, for a backward pass that cannot itself be differentiated."""
     if torch.compiler.is_compiling():
         return ctx.saved_tensors
@@ -115,8 +103,7 @@ def needs_grad(value: object) -> bool:
     return isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled()
 
 
-def sparse_rows(rows: Array, values: Array, like: Array) -> Tensor:
+def sparse_rows(rows: Tensor, values: Tensor, like: Tensor) -> Tensor:
     """A gradient for `like` that holds only these rows, which are ascending and distinct."""
-    rows, values = xp.shared(rows, numpy=False), xp.shared(values, numpy=False)
     rows = rows[None].clone()  # autograd copies the values too, unless nothing else holds the indices
     return torch.sparse_coo_tensor(rows, values, like.shape, is_coalesced=True, check_invariants=False)

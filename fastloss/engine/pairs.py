@@ -54,10 +54,4 @@ class _Pairs(torch.autograd.Function):
         return dx if plan.need_x else None, d_refs if plan.need_refs else None, *(None,) * 9
 
 
-def _elements(x: Tensor, refs: Tensor | None, *rest: Any) -> int:
-    (batch, features), count = x.shape, (x if refs is None else refs).shape[0]
-    passes = 8 if rest[-1].soft else 1  # a soft margin takes one for each positive
-    return max(passes * batch * count, batch * features, count * features)
-
-
-pair_loss = entry(_Pairs, _elements)
+pair_loss = entry(_Pairs)

@@ -6,9 +6,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from fastloss import arrays as xp
-from fastloss.arrays import Array
+from fastloss.fallback import arrays as xp
 from fastloss.fallback import triplets
+from fastloss.fallback.arrays import Array
 from fastloss.fallback.pair_masks import Pairs, pairs_by_block
 from fastloss.fallback.pair_measure import Vectors, allocate_vectors, center, find_pivot, measure, normalize
 from fastloss.fallback.pooled import pool

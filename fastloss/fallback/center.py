@@ -3,15 +3,16 @@
 import torch
 from torch import Tensor
 
-from fastloss import arrays as xp
-from fastloss import checks, pages
+from fastloss import checks
+from fastloss.fallback import arrays as xp
+from fastloss.fallback.cpu import on_huge_pages
 from fastloss.fallback.primitives import add_rows, marked
 from fastloss.plans import IGNORED, CenterPlan
 
 
 def center_forward(plan: CenterPlan, results: list[Tensor], x: Tensor, centers: Tensor, labels: Tensor) -> None:
     loss, offsets, target, divisors = results
-    numpy = xp.suits_numpy(x, x.shape[0])
+    numpy = False
     ids = xp.shared(target.copy_(labels), numpy)
     checks.label_range(ids, centers.shape[0], plan.ignore_index)
     ignored, count = marked(ids == plan.ignore_index), max(x.shape[0], 1)
@@ -29,4 +30,4 @@ def center_forward(plan: CenterPlan, results: list[Tensor], x: Tensor, centers: 
 
 
 def center_backward(plan: CenterPlan, results: list[Tensor], values: Tensor, target: Tensor, _: Tensor) -> None:
-    add_rows(pages.warm(results[0]).zero_(), target.clamp(min=0), values)
+    add_rows(on_huge_pages(results[0]).zero_(), target.clamp(min=0), values)

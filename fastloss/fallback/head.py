@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from fastloss import arrays as xp
-from fastloss import outputs, pages
+from fastloss import outputs
 from fastloss.checks import Number
+from fastloss.fallback import arrays as xp
+from fastloss.fallback.cpu import on_huge_pages
 from fastloss.fallback.head_gradients import tile_gradients
 from fastloss.fallback.head_sweep import Saved, Sweep
 from fastloss.fallback.head_targets import STATE_FIELDS, Batch, find_targets
@@ -24,17 +25,17 @@ def allocate_head_forward(
     return [
         rows,
         predicted,
-        pages.warm(matrix),
+        on_huge_pages(matrix),
         xp.empty(x, (3, batch), torch.int64),
         xp.empty(x, (STATE_FIELDS, batch), exact),
         xp.empty(x, (class_count(weight, classes) * centers if plan.normalize_weight else 0, 1), exact),
-        pages.warm(xp.empty(x, (kept * centers, batch), gradient_dtype(plan.product, x))),
+        on_huge_pages(xp.empty(x, (kept * centers, batch), gradient_dtype(plan.product, x))),
         xp.empty(x, ((kept + size - 1) // size, batch), exact),
     ]
 
 
 def allocate_head_backward(plan: HeadPlan, *tensors: Tensor) -> list[Tensor]:
-    return [pages.warm(gradient) for gradient in outputs.allocate_head_backward(plan, *tensors)]
+    return [on_huge_pages(gradient) for gradient in outputs.allocate_head_backward(plan, *tensors)]
 
 
 def head_forward(
@@ -48,7 +49,7 @@ def head_forward(
     scale: Number,
 ) -> None:
     rows, predicted, matrix, places, state, *saved = results
-    numpy = xp.suits_numpy(x, x.shape[0] * x.shape[1])
+    numpy = False
     rows, places, state = xp.shared(rows, numpy), xp.shared(places, numpy), xp.shared(state, numpy)
     find_targets(plan, labels, weight.shape[0], places)
     batch = Batch(plan, x, places, state)
@@ -75,7 +76,7 @@ def head_backward(
     state: Tensor,
     *saved: Tensor,
 ) -> None:
-    numpy = xp.suits_numpy(x, x.shape[0] * x.shape[1])
+    numpy = False
     batch = Batch(plan, x, xp.shared(places, numpy), xp.shared(state, numpy))
     # With every row ignored the loss is 0, and a weight that is not finite must not reach the gradients.
     idle = False if batch.ignored is None else batch.ignored.all()

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from fastloss import arrays as xp
-from fastloss.arrays import Array
+from fastloss.fallback import arrays as xp
+from fastloss.fallback.arrays import Array
 from fastloss.fallback.head_sweep import EXCLUDED, Sweep
 from fastloss.fallback.head_targets import SUM, TOP
 from fastloss.fallback.head_tiles import Tile

@@ -8,12 +8,10 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from fastloss import arrays as xp
-from fastloss.arrays import Array
-from fastloss.fallback.head_half import HalfProducts
+from fastloss.fallback import arrays as xp
+from fastloss.fallback.arrays import Array
 from fastloss.fallback.head_targets import SCALE, SLOT, SUM, TOP, Batch
 from fastloss.fallback.head_tiles import Exponentials, Folded, Tile, drop_targets, tiles
 from fastloss.fallback.primitives import length_of, product
@@ -67,17 +65,14 @@ class Sweep:
         top = total = None
         for tile in self.tiles():
             self._find_factors(tile)
-            if found := self._half_exponentials(tile, top):
-                part = xp.maximum(found.offset + found.sums.log2(), _LOWEST_OFFSET), torch.ones_like(found.sums)
-            else:
-                products = self.products(tile)
-                # A weight that is not finite makes every loss NaN. A normalised one's factor sees to that.
-                poison = 0.0 if plan.normalize_weight else Folded(products).over_classes(xp.sum, products) * 0.0
-                logits, winners = self.logits(tile, products)
-                if plan.stats:
-                    _update_best(tile, logits, rows[BEST], predicted)
-                found = self.exponentials(tile, logits, winners)
-                part = found.offset, found.sums + poison
+            products = self.products(tile)
+            # A weight that is not finite makes every loss NaN. A normalised one's factor sees to that.
+            poison = 0.0 if plan.normalize_weight else Folded(products).over_classes(xp.sum, products) * 0.0
+            logits, winners = self.logits(tile, products)
+            if plan.stats:
+                _update_best(tile, logits, rows[BEST], predicted)
+            found = self.exponentials(tile, logits, winners)
+            part = found.offset, found.sums + poison
             top, total = part if top is None else _merged(top, total, *part)
             if self.keeps(tile):
                 saved.kept[tile.columns], saved.offsets[tile.number] = found.values, found.offset
@@ -138,21 +133,6 @@ class Sweep:
             values = values.reshape(-1, logits.shape[1])
         values = values if self.plan.smooth else self.times_factors(tile, values)
         return Exponentials(values, offset, sums, logit_sums)
-
-    @cached_property
-    def _half(self) -> HalfProducts | None:
-        plan, plain = self.plan, self.weight.ndim == 2 and self.bias is None
-        plain = plain and not (plan.stats or plan.smooth or plan.filter_above < math.inf)
-        return HalfProducts(self.scaled) if plain and self.saved.kept.itemsize == 2 else None
-
-    def _half_exponentials(self, tile: Tile, top: Array) -> Exponentials | None:
-        """Not for a tile that the backward pass computes again, as it must come out the same there."""
-        if self._half is None or tile.padding is not None or (self.plan.keeps and not self.keeps(tile)):
-            return None
-        found = self._half.exponentials(tile.weight, self.factors(tile), self._slots(tile), top)
-        if found is not None and self.plan.keeps:
-            self.times_factors(tile, found.values)
-        return found
 
     def _slots(self, tile: Tile) -> Array:
         return self.batch.places[SLOT] - tile.span.start

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from fastloss import arrays as xp
 from fastloss import checks
-from fastloss.arrays import Array
 from fastloss.checks import Number
+from fastloss.fallback import arrays as xp
+from fastloss.fallback.arrays import Array
 from fastloss.fallback.primitives import add_rows, first_minimum, length_of, marked, without
 from fastloss.formulas.geometry import cosine_and_sine, divisor, row_gradients, target_gain
 from fastloss.plans import BIAS, COS, COUNT, ELSEWHERE, GAIN, HAS_TARGET, IGNORED, SIN, HeadPlan, accumulator

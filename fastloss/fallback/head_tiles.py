@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from fastloss import arrays as xp
-from fastloss.arrays import Array
+from fastloss.fallback import arrays as xp
+from fastloss.fallback.arrays import Array
 from fastloss.fallback.primitives import gradient_dtype, marked, tile_elements, without
 from fastloss.outputs import class_count, sub_centers
 from fastloss.plans import HeadPlan, accumulator

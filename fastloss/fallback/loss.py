@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from fastloss import arrays as xp
 from fastloss.checks import Number
+from fastloss.fallback import arrays as xp
 from fastloss.fallback.primitives import marked
 from fastloss.formulas import FORMULAS
 from fastloss.formulas.objectives import row_loss
@@ -11,7 +11,7 @@ from fastloss.plans import BIAS, COS, D_M2, D_M3, GAIN, HAS_TARGET, OTHERS, SIN,
 
 
 def loss_forward(plan: LossPlan, results: list[Tensor], statistics: Tensor, *margins: Number) -> None:
-    numpy = xp.suits_numpy(statistics, statistics.shape[1])
+    numpy = False
     loss, slopes, rows = xp.shared(results[0], numpy), xp.shared(results[1], numpy), xp.shared(statistics, numpy)
     slopes[SIN:D_M2] = 0.0
     values, slopes[OTHERS], slopes[TOTAL], slopes[COS], slopes[GAIN], slopes[BIAS], slopes[D_M2], slopes[D_M3] = (

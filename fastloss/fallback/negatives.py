@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from fastloss import arrays as xp
-from fastloss.arrays import Array
+from fastloss.fallback import arrays as xp
+from fastloss.fallback.arrays import Array
 from fastloss.fallback.pair_measure import FAR
 from fastloss.fallback.primitives import first_minimum, sorted_rows
 

@@ -2,10 +2,11 @@
 
 from torch import Tensor
 
-from fastloss import arrays as xp
-from fastloss import outputs, pages
-from fastloss.arrays import Array
+from fastloss import outputs
+from fastloss.fallback import arrays as xp
 from fastloss.fallback.anchors import Anchors
+from fastloss.fallback.arrays import Array
+from fastloss.fallback.cpu import on_huge_pages
 from fastloss.fallback.pair_measure import Vectors
 from fastloss.fallback.primitives import add_rows, product
 from fastloss.plans import PairPlan
@@ -16,7 +17,7 @@ _MIRROR_ROWS = 240  # a transposed read at a power of two would keep evicting it
 
 
 def allocate_pair_backward(plan: PairPlan, *tensors: Tensor) -> list[Tensor]:
-    return [pages.warm(gradient) for gradient in outputs.allocate_pair_backward(plan, *tensors)]
+    return [on_huge_pages(gradient) for gradient in outputs.allocate_pair_backward(plan, *tensors)]
 
 
 def pair_backward(

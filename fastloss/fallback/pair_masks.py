@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastloss import arrays as xp
-from fastloss.arrays import Array
+from fastloss.fallback import arrays as xp
+from fastloss.fallback.arrays import Array
 
 
 class Pairs(Protocol):

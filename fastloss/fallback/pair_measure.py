@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from fastloss import arrays as xp
-from fastloss.arrays import Array
+from fastloss.fallback import arrays as xp
+from fastloss.fallback.arrays import Array
 from fastloss.fallback.pair_masks import Pairs
 from fastloss.fallback.primitives import length_of, product, symmetric_product, without
 from fastloss.formulas.geometry import NEAR, deficit

@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
-from fastloss import arrays as xp
-from fastloss import checks, outputs, pages
-from fastloss.arrays import Array
+from fastloss import checks, outputs
 from fastloss.checks import Number
+from fastloss.fallback import arrays as xp
 from fastloss.fallback.anchors import Anchors, blocking
+from fastloss.fallback.arrays import Array
+from fastloss.fallback.cpu import on_huge_pages
 from fastloss.fallback.pair_measure import allocate_vectors, center, normalize
 from fastloss.plans import PairPlan, accumulator
 
@@ -17,7 +18,7 @@ def allocate_pair_forward(plan: PairPlan, x: Tensor, refs: Tensor | None, *_: ob
     sparse = plan.mining == "batch_hard"
     return [
         *outputs.pair_results(plan, x),
-        pages.warm(xp.empty(x, (blocking(plan, x, count)[1], 2 if sparse else count), exact)),
+        on_huge_pages(xp.empty(x, (blocking(plan, x, count)[1], 2 if sparse else count), exact)),
         xp.empty(x, count + (2 * x.shape[0] if sparse else 0), torch.int64),  # the refs' labels, and the picks
         *allocate_vectors(plan, x, count, exact),
     ]

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from fastloss import arrays as xp
-from fastloss.arrays import Array
 from fastloss.checks import Number
+from fastloss.fallback import arrays as xp
+from fastloss.fallback.arrays import Array
 from fastloss.fallback.pair_masks import Pairs
 from fastloss.fallback.pair_measure import per_difference
 from fastloss.formulas import FORMULAS

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastloss import arrays as xp
-from fastloss.arrays import Array, on_host
+from fastloss.fallback import arrays as xp
+from fastloss.fallback.arrays import Array, on_host
 from fastloss.formulas.geometry import divisor
 from fastloss.plans import accumulator
 
@@ -21,10 +21,6 @@ _FRESH_BYTES = 2**25  # glibc maps a block this large anew every time
 _STRIP = 128  # columns of a symmetric product at a time
 _NARROW = 16  # columns that fill a vector register
 _WORTH_A_COPY = 96  # multiply-adds that oneDNN must do on an element to earn back copying it
-
-# glibc returns freed memory to the system unless it has seen a larger block freed, so in a young
-# process every tile would be paged in afresh, at up to twice the time. This block is never touched.
-torch.empty(_FRESH_BYTES - 2**16, dtype=torch.uint8, device="cpu")
 
 
 def product(a: Array, b: Array, bias: Array = None, room: Array = None) -> Array:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from fastloss import arrays as xp
-from fastloss.arrays import Array
 from fastloss.checks import Number
+from fastloss.fallback import arrays as xp
+from fastloss.fallback.arrays import Array
 from fastloss.fallback.negatives import Ranked, Scanned
 from fastloss.fallback.pair_masks import Pairs
 from fastloss.fallback.pair_measure import FAR, per_difference

@@ -3,7 +3,6 @@
 from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from importlib.util import find_spec
-from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -54,13 +53,8 @@ class Backend:
 
 @contextmanager
 def running_on(name):
-    """The name "numpy" is the PyTorch back end as users get it, and "torch" keeps even small inputs on tensors."""
     if name == "triton":
         pytest.importorskip("triton")
         import_module("support.interpreter")
-    with (
-        fastloss.use_backend("triton" if name == "triton" else "torch"),
-        patch("fastloss.arrays._MOST_NUMPY_ELEMENTS", -1) if name == "torch" else nullcontext(),
-        np.errstate(all="ignore" if name == "triton" else "raise"),  # the interpreter is written in NumPy
-    ):
+    with fastloss.use_backend(name), np.errstate(all="ignore"):  # the interpreter is written in NumPy
         yield Backend(name)

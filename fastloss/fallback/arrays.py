@@ -14,7 +14,6 @@ from torch import Tensor
 
 Array: TypeAlias = Any  # a Tensor or an ndarray, whose stubs share too little to check
 
-_MOST_NUMPY_ELEMENTS = 2**16  # past this, PyTorch's threads and vector loops win
 _HOST = "cpu"
 _NUMPY_DTYPES = {torch.float32: np.float32, torch.float64: np.float64, torch.int64: np.int64}
 
@@ -22,14 +21,6 @@ _NUMPY_DTYPES = {torch.float32: np.float32, torch.float64: np.float64, torch.int
 def on_host(a: Array) -> bool:
     """Whether the values may steer the code. Elsewhere, reading them would wait for the device."""
     return not isinstance(a, Tensor) or a.device.type == _HOST
-
-
-def suits_numpy(like: Array, elements: int) -> bool:
-    """Whether work on this many elements at a time should be NumPy's. It would hide from a tracer or a subclass."""
-    if not isinstance(like, Tensor):
-        return True
-    watched = type(like) not in (Tensor, torch.nn.Parameter) or torch._C._len_torch_dispatch_stack()
-    return elements <= _MOST_NUMPY_ELEMENTS and on_host(like) and not watched
 
 
 def shared(a: Array, numpy: bool) -> Array:
