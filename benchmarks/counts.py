@@ -60,7 +60,7 @@ def counted(name: str) -> dict:
 
 
 def python_time(name: str) -> dict:
-    from support.audit import warming_up
+    from support.builds import warming_up
 
     with warming_up(90):
         times = measure.milliseconds({name: _step(name, 85_742, "cpu")}, torch.device("cpu"), rounds=5)

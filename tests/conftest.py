@@ -16,13 +16,9 @@ from support.ranks import Ranks
 
 
 def pytest_addoption(parser):
-    parser.addoption("--architectures", default="89,90", help="compute capabilities to compile the kernels for")
+    parser.addoption("--architectures", default="80,90", help="compute capabilities to compile the kernels for")
     parser.addoption("--widths", default="512", help="embedding sizes at which sm_80 and sm_90 must not spill")
-
-
-def pytest_generate_tests(metafunc):
-    if "architecture" in metafunc.fixturenames:
-        metafunc.parametrize("architecture", [int(a) for a in metafunc.config.getoption("architectures").split(",")])
+    parser.addoption("--every-dtype", action="store_true", help="compile each variant in every dtype beyond sm_90 too")
 
 
 def pytest_collection_modifyitems(items):

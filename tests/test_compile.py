@@ -1,53 +1,74 @@
-"""Every kernel variant, compiled for each architecture: tensor cores, shared memory and spills."""
-
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
+"""Every kernel as compiled code: its values in the emulator, and what its build needs and does."""
 
 import pytest
+import torch
 
-from support.backends import needs_triton
-from support.sass import early_writes
+pytest.importorskip("triton")
 
-pytestmark = needs_triton
-TESTS = Path(__file__).parent
+import fastloss
+from support import compiled_calls
+from support.builds import builds_in, compiled
+from support.calls import PLAIN, every_call, one_dtype_each
+from support.compare import differentiate, place, under
+from support.pair_variants import PAIRS, pair_inputs
+from support.sass import Loop, early_writes, product_loops
+from support.variants import HEADS, head_inputs
+from support.worker import in_compiling_process
 
 
-def builds(architecture, family, widths="512"):
-    from support.audit import SHARED_MEMORY_KB
-
-    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    environment["PYTHONPATH"] = os.pathsep.join([str(TESTS.parent), str(TESTS)])
-    command = [sys.executable, "-m", "support.compile_variants", str(architecture), family, widths]
-    found = [json.loads(line) for line in subprocess.check_output(command, env=environment).splitlines()]
-    assert found
-    assert not [build for build in found if build["shared_kb"] > SHARED_MEMORY_KB[architecture]]
-    assert not [build for build in found if build["matrix"] == "fma" or build["early_writes"]]
-    return found
+def pytest_generate_tests(metafunc):
+    if "call" in metafunc.fixturenames:
+        option = metafunc.config.getoption
+        calls = every_call([int(width) for width in option("widths").split(",")])
+        fewer = calls if option("every_dtype") else one_dtype_each(calls)
+        architectures = [int(architecture) for architecture in option("architectures").split(",")]
+        cases = [(a, call) for call in calls for a in architectures if a == 90 or call in fewer]
+        metafunc.parametrize(("architecture", "call"), cases, ids=str)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["heads", "pairs", "modules"])
-def test_variants_compile(architecture, family, pytestconfig):
-    may_spill = architecture not in (80, 90)
-    found = builds(architecture, family, "512" if may_spill else pytestconfig.getoption("widths"))
-    assert any(build["matrix"] != "-" for build in found)
-    if not may_spill:
-        assert not [build for build in found if build["spill_bytes"] and build["features"] in (128, 512)]
+@in_compiling_process
+def test_compiled(architecture, call):
+    if architecture in compiled_calls.LOOP_LIMITS:
+        comparison, log = compiled_calls.run(call, architecture)
+    else:
+        comparison, log = None, compiled_calls.compile_only(call, architecture)
+    compiled_calls.check(call, architecture, log, comparison)
 
 
-def test_an_early_write_is_found():
-    loop = [
-        "MOV R8, R1",
-        "HGMMA.64x128x16 R24, R8, gdesc[UR4], R24, gsb0",
-        "WARPGROUP.DEPBAR.LE gsb0, {}",
-        "@P0 BRA 0x0",
-    ]
-    listing = "\n".join(f"/*{16 * place:04x}*/ {line};" for place, line in enumerate(loop))
-    assert [early_writes(listing.format(pending)) for pending in ("0x1", "0x0")] == [1, 0]
+@in_compiling_process
+def test_consumer_cards_have_the_shared_memory():
+    """With sm_80's tiles, its builds have told already."""
+    for call in every_call():
+        if call.name in PLAIN and call.features == 512 and not compiled_calls.has_consumer_tiles(80):
+            compiled_calls.check(call, 89, compiled_calls.compile_only(call, 89))
 
 
+def _listing(*lines):
+    return "\n".join(f"/*{16 * place:04x}*/ {line};" for place, line in enumerate([*lines, "EXIT"]))
+
+
+@pytest.mark.parametrize(("pending", "early", "drains"), [("0x1", 1, 0), ("0x0", 0, 1)])
+def test_an_early_write_and_a_drain_are_found(pending, early, drains):
+    product, wait = "HGMMA.64x128x16 R24, R8, gdesc[UR4], R24, gsb0", f"WARPGROUP.DEPBAR.LE gsb0, {pending}"
+    listing = _listing("NOP", "MOV R8, R1", product, wait, "@P0 BRA 0x10", "@P1 BRA 0x0")
+    assert bool(early_writes(listing)) == early
+    assert product_loops(listing) == [Loop(instructions=4, tensor_cycles=64, drains=drains)]
+
+
+def _builds_at(batch, classes):
+    steps = {loss: pair_inputs(PAIRS[loss], torch.bfloat16, batch, 512) for loss in ("circle", "triplet")}
+    steps["arcface"] = head_inputs(HEADS["arcface"], torch.bfloat16, batch, classes, 512) | {"scale": classes}
+    with compiled(90) as log, fastloss.use_backend("triton"):
+        for loss, arguments in steps.items():
+            fused = under(torch.autocast("cpu", torch.bfloat16), getattr(fastloss, loss))
+            differentiate(fused, place(arguments | {"margin": 1 / batch}, "meta"))
+    return builds_in(log)
+
+
+@in_compiling_process
 def test_new_sizes_and_margins_compile_nothing():
-    assert [build for build in builds(90, "sizes") if build["variant"] != "warm-up"] == []
+    known = _builds_at(37, 300) | _builds_at(513, 300)
+    for batch, classes in [(1, 1), (16, 128), (100, 5001), (1024, 77)]:
+        new = [build.kernel for key, build in _builds_at(batch, classes).items() if key not in known]
+        assert not new, (batch, classes, new)

@@ -31,7 +31,7 @@ class Backend:
 
     @contextmanager
     def audited(self):
-        """Fails on a stray access, a race, a read of unwritten memory or a host wait."""
+        """Fails on a stray access, a race, an atomic, a read of unwritten memory or a host wait."""
         if self.name != "triton":
             yield None
         elif HAS_GPU:
@@ -46,6 +46,7 @@ class Backend:
             with interpreted() as log:
                 yield log
             assert not log.faults
+            assert log.total("atomic_bytes") == 0
 
     def autocast(self, dtype):
         return nullcontext() if dtype in (torch.float32, torch.float64) else torch.autocast(self.device, dtype)

@@ -1,5 +1,8 @@
 """Values and gradients against the float64 reference."""
 
+import math
+from typing import Any, NamedTuple
+
 import torch
 
 import fastloss
@@ -7,6 +10,9 @@ from support import reference
 
 LIMITS = {torch.float64: 1e-10, torch.float32: 1e-4, torch.bfloat16: 2e-2, torch.float16: 3e-3}
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+SMALLEST_ROW = 1e-6  # of the largest
+ROW_SLACK = 2  # a row has fewer terms than the whole over which to average its rounding
+_JITTERS = 8
 
 
 def relative_error(value, exact):
@@ -46,21 +52,79 @@ def under(autocast, function):
     return call
 
 
-def errors(backend, name, arguments, dtype=torch.float32, dense=None, fused=None):
-    """Each result's error, with a random upstream gradient, under autocast to `dtype`."""
+def _row_norms(gradient):
+    return gradient.reshape(-1, gradient.shape[-1] if gradient.dim() > 1 else 1).norm(dim=1)
+
+
+class Comparison(NamedTuple):
+    results: dict[str, torch.Tensor]
+    dense: Any
+    arguments: dict[str, Any]  # in float64
+    upstream: torch.Tensor
+    exact: dict[str, torch.Tensor]
+    dtype: torch.dtype
+
+    def errors(self):
+        return {key: relative_error(self.results[key], exact) for key, exact in self.exact.items()}
+
+    def row_excess(self, limit):
+        """For each gradient, its worst row's error over what that row is allowed. Above 1 is wrong.
+
+        A row is allowed `ROW_SLACK * limit` of its own norm, and what its dtype loses to underflow. Where terms
+        cancel, or a near tie decides which row gets them, no sum in this precision can promise that. So a row is
+        allowed as much more as the exact one moves when the embeddings and weights move by one rounding unit.
+        """
+        wrong, allowed = {}, {}
+        for key, exact in self.exact.items():
+            if key != "value" and exact.dim() and exact.numel():
+                norms, digits = _row_norms(exact), torch.finfo(self.results[key].dtype)
+                floor = SMALLEST_ROW * norms.max()
+                underflow = digits.smallest_normal * digits.eps * math.sqrt(exact.numel() / len(norms))
+                wrong[key] = _row_norms(self.results[key].cpu().double() - exact).nan_to_num(math.inf)
+                allowed[key] = torch.where(norms < floor, floor, ROW_SLACK * limit * norms) + underflow
+        if any((wrong[key] > allowed[key]).any() for key in wrong):
+            shifts = [{key: _row_norms(moved[key] - self.exact[key]) for key in wrong} for moved in self._jittered()]
+            for key in wrong:
+                allowed[key] += torch.stack([shift[key] for shift in shifts]).nan_to_num(0).amax(0)
+        return {key: float(torch.where(wrong[key] > 0, wrong[key] / allowed[key], 0).max()) for key in wrong}
+
+    def _jittered(self):
+        generator = torch.Generator().manual_seed(0)
+        unit = torch.finfo(self.dtype).eps * (1 if self.dtype.itemsize == 2 else 4)  # two halves hold 22 bits
+        matrices = {key: t for key, t in self.arguments.items() if torch.is_tensor(t) and t.dim() > 1}
+        matrices = {key: t for key, t in matrices.items() if t.is_floating_point()}
+        for _ in range(_JITTERS):
+            noise = {key: torch.rand(t.shape, generator=generator).double() * 2 - 1 for key, t in matrices.items()}
+            for step in (unit, -unit):
+                moved = {key: t * (1 + step * noise[key]) for key, t in matrices.items()}
+                yield differentiate(self.dense, place(self.arguments | moved, "cpu"), self.upstream)
+
+    def check(self, limit=None):
+        limit, found = limit or LIMITS[self.dtype], self.errors()
+        assert all(error <= limit for error in found.values()), found
+        excess = self.row_excess(limit)
+        assert all(times <= 1 for times in excess.values()), f"the worst rows, in multiples of their limit: {excess}"
+
+
+def compared(backend, name, arguments, dtype=torch.float32, dense=None, fused=None):
+    """The results with a random upstream gradient, under autocast to `dtype`, beside the exact ones."""
     dense, fused = dense or getattr(reference, name), fused or getattr(fastloss, name)
+    wide = place(arguments, "cpu", torch.float64)
     with torch.no_grad():
-        upstream = torch.rand(dense(**place(arguments, "cpu", torch.float64)).shape) + 0.5
-    exact = differentiate(dense, place(arguments, "cpu", torch.float64), upstream)
-    inputs, upstream = place(arguments, backend.device), upstream.to(backend.device)
+        upstream = torch.rand(dense(**wide).shape) + 0.5
+    inputs, given = place(arguments, backend.device), upstream.to(backend.device)
     with backend.audited():
-        results = differentiate(under(backend.autocast(dtype), fused), inputs, upstream)
+        results = differentiate(under(backend.autocast(dtype), fused), inputs, given)
     for key, result in results.items():
         wanted = torch.float64 if dtype == torch.float64 else torch.float32
         assert result.dtype == (wanted if key == "value" else arguments[key].dtype)
-    return {key: relative_error(results[key], exact[key]) for key in exact}
+    results = {key: result.to_dense() for key, result in results.items()}
+    return Comparison(results, dense, wide, upstream, differentiate(dense, wide, upstream), dtype)
+
+
+def errors(backend, name, arguments, dtype=torch.float32, **functions):
+    return compared(backend, name, arguments, dtype, **functions).errors()
 
 
 def assert_matches(backend, name, arguments, dtype=torch.float32, limit=None, **functions):
-    found = errors(backend, name, arguments, dtype, **functions)
-    assert all(error <= (limit or LIMITS[dtype]) for error in found.values()), found
+    compared(backend, name, arguments, dtype, **functions).check(limit)

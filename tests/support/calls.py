@@ -1,0 +1,169 @@
+"""Every call that reaches another kernel, with its float64 reference.
+
+These are the variants, and what only modules, the optimizer, the drop-ins, mixed dtypes and the settings reach.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import contextmanager
+from functools import partial
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+import torch
+
+import fastloss
+from support import pair_reference, reference
+from support.compare import DTYPES, LIMITS
+from support.pair_variants import PAIRS, pair_inputs
+from support.variants import HEADS, Variant, head_inputs
+
+DTYPE_NAMES = dict(zip(("fp32", "bf16", "fp16"), DTYPES, strict=True))
+WIDTH = 512  # the least at which each dtype takes its own kernels
+PLAIN = ("arcface", "circle")
+
+
+class Prepared(NamedTuple):
+    fused: Callable
+    dense: Callable
+    arguments: dict[str, Any]
+
+
+class Call(NamedTuple):
+    name: str
+    prepare: Callable[[torch.dtype, int, str], Prepared]  # from the dtype, the width and the device
+    dtype_name: str = "bf16"
+    features: int = WIDTH
+    workspace: int | None = None
+    tf32: bool = False
+    waits: bool = False  # it reads values on the host, as sparse gradients and drop-ins may
+
+    def __str__(self):
+        return f"{self.name}-{self.dtype_name}-{self.features}"
+
+    @property
+    def dtype(self):
+        return DTYPE_NAMES[self.dtype_name]
+
+    @property
+    def limit(self):
+        return LIMITS[torch.bfloat16 if self.tf32 else self.dtype]
+
+    @contextmanager
+    def prepared(self, device):
+        """With the call's settings in force."""
+        torch.manual_seed(0)
+        matmul = torch.backends.cuda.matmul
+        before, matmul.fp32_precision = matmul.fp32_precision, "tf32" if self.tf32 else "ieee"
+        fastloss.set_workspace_limit(self.workspace)
+        try:
+            with fastloss.use_backend("triton"):
+                yield self.prepare(self.dtype, self.features, device)
+        finally:
+            matmul.fp32_precision = before
+            fastloss.set_workspace_limit(None)
+
+
+def _function(variant, dtype, features, device):
+    is_head = hasattr(reference, variant.loss)
+    return Prepared(
+        fused=getattr(fastloss, variant.loss),
+        dense=getattr(reference if is_head else pair_reference, variant.loss),
+        arguments=(head_inputs if is_head else pair_inputs)(variant, dtype, features=features),
+    )
+
+
+def _module(kind, variant, dtype, features, device, **options):
+    """A module keeps its options on the device, where a function passes numbers."""
+    _, dense, arguments = _function(variant, dtype, features, device)
+    key = next((key for key in ("W", "centers", "proxies") if key in arguments), None)
+    module = kind(*(arguments[key].shape if key else ()), **options).to(device)
+    if "sample_rate" in options:
+        dense = partial(dense, classes=module.sampled_classes(arguments["labels"].to(device)).cpu())
+
+    def fused(x, labels, **weights):
+        return torch.func.functional_call(module, {"weight": weights[key]} if key else {}, (x, labels))
+
+    return Prepared(fused, dense, arguments)
+
+
+def _sparse_sgd(dtype, features, device, momentum=0.0, nesterov=False):
+    """The weights after two steps on every third row."""
+    rows = torch.arange(0, 300, 3)
+
+    def stepped(kind, weight, gradient):
+        optimizer = kind([weight], 0.1, momentum, weight_decay=0.01, nesterov=nesterov)
+        for _ in range(2):
+            weight.grad = gradient
+            optimizer.step()
+        return weight
+
+    def fused(W, gradient):
+        sparse = torch.sparse_coo_tensor(on_device, gradient, W.shape, is_coalesced=True, check_invariants=False)
+        return stepped(fastloss.optim.SparseSGD, W, sparse).float()
+
+    def dense(W, gradient):
+        return W.index_copy(0, rows, stepped(torch.optim.SGD, W[rows], gradient))
+
+    on_device = rows[None].to(device)
+    W, gradient = (torch.randn(count, features).to(dtype) for count in (300, len(rows)))
+    return Prepared(fused, dense, {"W": W, "gradient": gradient})
+
+
+def _drop_in(loss, miner, dtype, features, device):
+    import pytorch_metric_learning.losses
+    import pytorch_metric_learning.miners
+
+    from fastloss.dropin import pml
+
+    def call(library, x, labels):
+        mined = miner and getattr(library.miners, miner)()(x, labels)
+        return getattr(library.losses, loss)()(x, labels, mined)
+
+    arguments = pair_inputs(PAIRS["circle"], dtype, features=features)
+    arguments["labels"].clamp_(min=0)
+    return Prepared(partial(call, pml), partial(call, pytorch_metric_learning), arguments)
+
+
+def _variant_calls(features):
+    for name, variant in (HEADS | PAIRS).items():
+        for dtype_name in DTYPE_NAMES if variant.products else ["bf16"]:
+            yield Call(name, partial(_function, variant), dtype_name, features)
+
+
+def _other_calls():
+    arcface, circle, nn = partial(_function, HEADS["arcface"]), partial(_function, PAIRS["circle"]), fastloss.nn
+    for features in (1, 100, 136, 4096):  # under bfloat16 a head multiplies in float32, float16 or bfloat16 by width
+        yield Call("arcface", arcface, features=features)
+    yield from (Call("circle", circle, features=features) for features in (100, 4096))
+    for form in ("half-x", "half-W"):
+        yield Call(f"arcface-{form}", partial(_function, Variant("arcface", {}, form)), features=136)
+    yield Call("arcface-tf32", arcface, "fp32", tf32=True)
+    sparse = partial(_module, nn.ArcFace, HEADS["arcface"], sample_rate=0.5, sparse_grad=True)
+    for dtype_name in DTYPE_NAMES:
+        yield Call("sparse-grad", sparse, dtype_name, waits=True)
+        for name in ("arcface", "margin-logits", "circle"):
+            yield Call(f"{name}-recomputed", partial(_function, (HEADS | PAIRS)[name]), dtype_name, workspace=1)
+        yield Call("sgd-momentum", partial(_sparse_sgd, momentum=0.9), dtype_name, waits=True)
+    yield Call("sgd", _sparse_sgd, "fp32", waits=True)
+    yield Call("sgd-nesterov", partial(_sparse_sgd, momentum=0.9, nesterov=True), "fp32", waits=True)
+    for name in ("arcface-everything", "softmax-bias", "triplet", "proxy-anchor"):
+        yield Call(f"{name}-recomputed", partial(_function, (HEADS | PAIRS)[name]), workspace=1)
+    for kind, loss in [(nn.ArcFace, "arcface"), (nn.Center, "center"), (nn.Circle, "circle"), (nn.Triplet, "triplet")]:
+        yield Call(f"{loss}-module", partial(_module, kind, Variant(loss)))
+    if find_spec("pytorch_metric_learning"):
+        yield Call("drop-in-hinge", partial(_drop_in, "ContrastiveLoss", None), "fp32", waits=True)
+        yield Call("drop-in-mined", partial(_drop_in, "CircleLoss", "MultiSimilarityMiner"), "fp32", waits=True)
+
+
+def every_call(widths=(WIDTH,)):
+    return [*(call for features in widths for call in _variant_calls(features)), *_other_calls()]
+
+
+def one_dtype_each(calls):
+    """The variants take the dtypes in turn, but for the plain head and the plain pair loss, which keep all."""
+    groups = defaultdict(list)
+    for call in calls:
+        groups[call.name, call.features].append(call)
+    chosen = [group[place % len(group)] for place, group in enumerate(groups.values())]
+    return [call for call in calls if call in chosen or call.name in PLAIN]
