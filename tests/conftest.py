@@ -11,7 +11,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 import fastloss
-from support.backends import running_on
+from support.backends import backend_fixture
 from support.ranks import Ranks
 
 
@@ -36,11 +36,7 @@ def _clean_settings():
     fastloss.set_workspace_limit(None)
 
 
-@pytest.fixture(params=["torch", "triton"])
-def backend(request):
-    """Runs the test on each back end. Kernels run on the GPU if there is one, else audited in the interpreter."""
-    with running_on(request.param) as running:
-        yield running
+backend = backend_fixture("torch", "triton")
 
 
 @pytest.fixture(scope="session")

@@ -7,8 +7,11 @@ import torch
 
 import fastloss
 from support import reference
+from support.backends import backend_fixture
 from support.compare import assert_matches, differentiate, relative_error
 from support.small_batch import LABELS, WEIGHTS, X
+
+backend = backend_fixture("torch", "torch-gpu", "triton")
 
 
 def direction(degrees):

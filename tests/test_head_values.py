@@ -8,11 +8,12 @@ import torch
 
 import fastloss
 from support import pair_reference, reference
-from support.backends import HAS_GPU, running_on
+from support.backends import HAS_GPU, backend_fixture, running_on
 from support.compare import DTYPES, assert_matches, differentiate, errors, place, relative_error, under
 from support.pair_variants import PAIRS, pair_inputs
 from support.variants import HEADS, Variant, head_inputs
 
+backend = backend_fixture("torch", "torch-gpu", "triton")
 LOSSES = ["softmax", "lsoftmax", "sphereface", "cosface", "arcface"]
 CASES = [(name, dtype) for name, variant in HEADS.items() for dtype in (DTYPES if variant.products else DTYPES[:2])]
 
@@ -135,17 +136,9 @@ def test_bfloat16_on_the_cpu_with_logits_far_from_0_or_not_finite(name):
             assert getattr(fastloss, name)(**arguments).isnan()
 
 
-@pytest.mark.parametrize("name", HEADS)
-def test_pytorch_back_end_as_on_other_devices(name):
-    """Off the CPU it may not look at a value, and takes other branches."""
-    with running_on("torch") as backend, patch("fastloss.fallback.arrays._HOST", "none"):
-        assert_matches(backend, HEADS[name].loss, head_inputs(HEADS[name]))
-
-
-def test_all_rows_ignored_beside_a_nan_weight_on_other_devices():
-    W = torch.tensor([[1.0, 0.0], [math.nan, 1.0]], requires_grad=True)
-    with patch("fastloss.fallback.arrays._HOST", "none"):
-        found = differentiate(fastloss.arcface, {"x": torch.ones(1, 2, requires_grad=True), "W": W, "labels": [-100]})
+def test_all_rows_ignored_beside_a_nan_weight(backend):
+    x, W = backend.tensor([[1.0, 1.0]]), backend.tensor([[1.0, 0.0], [math.nan, 1.0]])
+    found = differentiate(fastloss.arcface, {"x": x, "W": W, "labels": [-100]})
     assert all((value == 0).all() for value in found.values())
 
 

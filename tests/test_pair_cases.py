@@ -8,11 +8,12 @@ from pytorch_metric_learning import distances, losses, miners, reducers
 
 import fastloss
 from support import pair_reference
-from support.backends import HAS_GPU, running_on
+from support.backends import HAS_GPU, backend_fixture, running_on
 from support.compare import assert_matches, differentiate
 from support.pair_variants import MINING, clustered
 from support.small_batch import LABELS, WEIGHTS, X
 
+backend = backend_fixture("torch", "torch-gpu", "triton")
 LOSSES = [(name, {}) for name in ("contrastive", "npair", "multi_similarity", "circle")]
 LOSSES += [("triplet", {"mining": mining}) for mining in MINING]
 each_loss = pytest.mark.parametrize(("name", "options"), LOSSES, ids=str)

@@ -1,17 +1,16 @@
 """The pair and proxy losses on both back ends, against the float64 reference."""
 
-from unittest.mock import patch
-
 import pytest
 import torch
 
 import fastloss
 from support import compare, pair_reference
-from support.backends import running_on
+from support.backends import backend_fixture, running_on
 from support.compare import DTYPES, differentiate, place
 from support.pair_variants import MINING, PAIRS, clustered, pair_inputs
 from support.variants import Variant
 
+backend = backend_fixture("torch", "torch-gpu", "triton")
 CASES = [(name, dtype) for name, variant in PAIRS.items() for dtype in (DTYPES if variant.products else DTYPES[:1])]
 EACH_KIND = ["contrastive", "npair", "multi-similarity", "circle", *MINING]
 
@@ -36,11 +35,8 @@ def test_float64(name, groups, limit):
 
 
 @pytest.mark.parametrize("name", PAIRS)
-def test_pytorch_back_end_as_on_other_devices(name):
-    """Off the CPU it may not look at a value, and takes other branches."""
+def test_meta_tensors(name):
     arguments = pair_inputs(PAIRS[name])
-    with running_on("torch") as backend, patch("fastloss.fallback.arrays._HOST", "none"):
-        assert_matches(backend, PAIRS[name].loss, arguments)
     with running_on("torch"):
         assert differentiate(getattr(fastloss, PAIRS[name].loss), place(arguments, "meta"))["value"].is_meta
 
@@ -92,16 +88,51 @@ def test_late_in_training(backend, name, dtype):
     assert_matches(backend, name, arguments, dtype)
 
 
-@pytest.mark.parametrize("batch", [200, 300])
-@pytest.mark.parametrize("spread", [0.0, 1e-5, 1e-2])
-def test_many_near_pairs_on_the_cpu(spread, batch):
-    labels = torch.arange(batch) % 3
-    x = clustered(labels, torch.randn(3, 24), spread)
-    found, exact = (
-        function(rows, labels, margin=0.0, normalize=False, reduction="none")
-        for function, rows in ((fastloss.contrastive, x), (pair_reference.contrastive, x.double()))
-    )
-    torch.testing.assert_close(found.double(), exact, rtol=1e-5, atol=0)
+def tight_clusters(clusters, size, spread, features=128):
+    labels = torch.arange(clusters * size) % clusters
+    return torch.randn(clusters, features)[labels] + spread * torch.randn(len(labels), features), labels
+
+
+@pytest.mark.parametrize("limit", [None, 2**20])
+@pytest.mark.parametrize("spread", [1e-6, 1e-2])
+@pytest.mark.parametrize(("clusters", "size"), [(16, 4), (75, 4), (3, 100)])
+@pytest.mark.parametrize("library", ["torch", "torch-gpu"])
+def test_near_pairs_unnormalised(library, clusters, size, spread, limit):
+    """A product's gradient was off by 5e-2 for 16 clusters of 4 with spread 1e-6."""
+    fastloss.set_workspace_limit(limit)
+    x, labels = tight_clusters(clusters, size, spread)
+    arguments = {"x": x.requires_grad_(), "labels": labels, "normalize": False}
+    with running_on(library) as backend:
+        compare.assert_matches(backend, "contrastive", arguments, limit=1e-6, dense=pair_reference.contrastive)
+
+
+@pytest.mark.parametrize("size", [4, 30])
+@pytest.mark.parametrize("form", ["rows", "refs", "frozen refs"])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("contrastive", {}), *(("triplet", {"mining": mining, "distance": "euclidean"}) for mining in MINING)],
+    ids=str,
+)
+@pytest.mark.parametrize("library", ["torch", "torch-gpu"])
+def test_near_negatives_unnormalised(library, name, options, form, size):
+    """Each cluster holds two labels and a repeated row, and one row is padding."""
+    x, clusters = tight_clusters(3, size, 1e-4, features=100)
+    labels, x[-3:] = 2 * clusters + (torch.arange(len(x)) < len(x) // 2), x[-6:-3]
+    labels[4] = -100
+    arguments = {"x": x.requires_grad_(), "labels": labels, "normalize": False, "reduction": "none"} | options
+    if form != "rows":
+        refs = (x.detach() + 1e-4 * torch.randn_like(x))[1:].requires_grad_(form == "refs")
+        arguments |= {"refs": refs, "ref_labels": labels[1:]}
+    with running_on(library) as backend:
+        compare.assert_matches(backend, name, arguments, limit=1e-5, dense=getattr(pair_reference, name))
+
+
+@pytest.mark.parametrize("library", ["torch", "torch-gpu"])
+def test_many_duplicates_are_at_distance_zero(library):
+    x, labels = tight_clusters(3, 40, 0.0)
+    with running_on(library) as backend:
+        found = differentiate(fastloss.contrastive, place({"x": x.requires_grad_(), "labels": labels}, backend.device))
+    assert all((value == 0).all() for value in found.values())
 
 
 @pytest.mark.parametrize("name", ["contrastive-refs", "all-soft"])

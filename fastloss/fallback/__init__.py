@@ -1,11 +1,12 @@
-"""The PyTorch back end: the engine's routines over cache-sized tiles, for any device."""
+"""The PyTorch back end: the engine's routines in tiles of ordinary operations, for any device."""
 
-from fastloss.fallback.center import center_backward, center_forward
-from fastloss.fallback.head import allocate_head_backward, allocate_head_forward, head_backward, head_forward
-from fastloss.fallback.loss import loss_forward
-from fastloss.fallback.pair_gradients import allocate_pair_backward, pair_backward
-from fastloss.fallback.pairs import allocate_pair_forward, pair_forward
-from fastloss.fallback.sgd import sgd_rows
+from fastloss.fallback.head.backward import allocate_head_backward, head_backward
+from fastloss.fallback.head.center import center_backward, center_forward
+from fastloss.fallback.head.forward import allocate_head_forward, head_forward
+from fastloss.fallback.head.loss import loss_forward
+from fastloss.fallback.head.sgd import sgd_rows
+from fastloss.fallback.pairs.backward import allocate_pair_backward, pair_backward
+from fastloss.fallback.pairs.forward import allocate_pair_forward, pair_forward
 from fastloss.outputs import allocate_center_backward, allocate_center_forward, allocate_loss_forward
 
 __all__ = [

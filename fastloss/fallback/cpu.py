@@ -1,12 +1,18 @@
-"""The two things that make large CPU calls faster than PyTorch's own operations do: huge pages and oneDNN's product."""
+"""Where the CPU has something much faster than PyTorch's own operation."""
 
 import ctypes
 import mmap
 import sys
 
+import torch
 from torch import Tensor
 
+_ONEDNN = torch.backends.mkldnn.is_available()
+HAS_BFLOAT16 = _ONEDNN and torch.cpu._is_avx512_bf16_supported()
+
 _HUGE_PAGE = 2**21
+_ONEDNN_MIN_WORK = 2**21  # multiply-adds; below this its set-up costs more than it saves
+_WORTH_A_COPY = 96  # multiply-adds that oneDNN must do on an element to earn back copying it
 
 
 def on_huge_pages(empty: Tensor) -> Tensor:
@@ -16,3 +22,25 @@ def on_huge_pages(empty: Tensor) -> Tensor:
         start, size = ctypes.c_void_p(empty.data_ptr() + skipped), ctypes.c_size_t(empty.nbytes - skipped)
         ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)
     return empty
+
+
+def suits_onednn(a: Tensor, b: Tensor) -> bool:
+    """In float32 its product is up to twice as fast as `mm` on AMD processors, but it copies what `mm` does not."""
+    (rows, inner), columns = a.shape, b.shape[1]
+    return (
+        (_ONEDNN and a.is_cpu and a.dtype == torch.float32)
+        and rows * inner * columns >= _ONEDNN_MIN_WORK
+        and min(rows, inner) >= 8
+        and (a.is_contiguous() or min(rows, columns // 2) >= _WORTH_A_COPY)
+        and (_is_dense(b) or rows >= _WORTH_A_COPY)
+    )
+
+
+def onednn_product(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+    if not _is_dense(b):  # other layouts take its reference loops
+        b = b.T.contiguous().T if b.stride(0) == 1 else b.contiguous()
+    return torch.ops.mkldnn._linear_pointwise.default(a, b.T, bias, "none", [], "")
+
+
+def _is_dense(matrix: Tensor) -> bool:
+    return matrix.is_contiguous() or matrix.T.is_contiguous()

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from fastloss.checks import Number
-from fastloss.fallback.primitives import tile_elements
+from fastloss.fallback.common import tile_elements
 from fastloss.formulas.sgd import sgd_step
 from fastloss.plans import accumulator
 

@@ -1,0 +1,1 @@
+"""Embeddings against class weights."""

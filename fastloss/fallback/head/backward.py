@@ -1,0 +1,116 @@
+"""A head's backward pass: two products for each tile of the other classes, then the targets' terms."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastloss import outputs
+from fastloss.fallback.common import add_rows, mask_or_none, zero_rows
+from fastloss.fallback.cpu import on_huge_pages
+from fastloss.fallback.head.lse import NOT_SMOOTHED, KeptTiles, OtherClasses
+from fastloss.fallback.head.targets import Batch, HeadGradients, Places, RowState
+from fastloss.fallback.head.tiles import ClassTile
+from fastloss.fallback.products import fit_range, product, times
+from fastloss.formulas import xp
+from fastloss.plans import FIELDS, OTHERS, TOTAL, HeadPlan
+
+
+def allocate_head_backward(plan: HeadPlan, *tensors: Tensor) -> list[Tensor]:
+    return [on_huge_pages(gradient) for gradient in outputs.allocate_head_backward(plan, *tensors)]
+
+
+def head_backward(
+    plan: HeadPlan,
+    results: list[Tensor],
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    classes: Tensor | None,
+    d_rows: Tensor | None,
+    d_matrix: Tensor | None,
+    places: Tensor,
+    state: Tensor,
+    *kept: Tensor,
+) -> None:
+    out = HeadGradients._make(results)
+    if not len(x) or (classes is not None and not plan.compact):
+        out.weight.zero_()
+        out.bias.zero_()
+    if not len(x):
+        return
+    batch = Batch(plan, x, Places._make(places), RowState._make(state))
+    d_rows = state.new_zeros((FIELDS, len(x))) if d_rows is None else zero_rows(d_rows.T, batch.ignored).T
+    others = OtherClasses(batch, weight, bias=bias, classes=classes, kept=KeptTiles._make(kept))
+    d_scaled = torch.zeros_like(others.scaled)
+    for tile in others.tiles(find_norms=False):
+        _add_tile(others, tile, _logit_gradient(others, tile, d_rows, d_matrix), d_scaled=d_scaled, out=out)
+    batch.backward(weight, d_rows=d_rows, d_scaled=d_scaled, out=out)
+
+    # With every row ignored the loss is 0, and a weight that is not finite must not reach the gradients.
+    if batch.ignored is not None and (idle := mask_or_none(batch.ignored.all())) is not None:
+        out.weight.masked_fill_(idle, 0.0)
+        out.bias.masked_fill_(idle, 0.0)
+
+
+class _LogitGradient(NamedTuple):
+    """The gradient of a tile's logits, times the tile's factors, is matrix * by_row.T."""
+
+    matrix: Tensor  # [T * K, B], an operand
+    by_row: Tensor  # [B, 1]
+
+
+def _logit_gradient(others: OtherClasses, tile: ClassTile, d_rows: Tensor, d_matrix: Tensor | None) -> _LogitGradient:
+    state, dtype = others.batch.state, others.tiling.backward
+    if d_matrix is not None and others.plan.matrix:
+        gradient = d_matrix[:, tile.span].T.clone(memory_format=torch.contiguous_format)
+    else:
+        if others.is_kept(tile):
+            values, offset = others.kept.exponentials[tile.center_span], others.kept.offsets[tile.number]
+        else:
+            values, offset, _, _ = others.exponentials(tile)
+        # A total is at least 1, or 0 with no other class.
+        by_row = (offset - state.offset).exp2_() * d_rows[OTHERS] / state.total.clamp(min=1.0)
+        if not others.plan.smooth:
+            return _LogitGradient(values.to(dtype), by_row[:, None])
+        values = values.to(by_row.dtype)
+        gradient = torch.addcmul(d_rows[TOTAL].contiguous(), values, by_row).mul_(xp.above(values, NOT_SMOOTHED))
+    matrix, factor = fit_range(times(gradient, tile.factors), dtype)
+    return _LogitGradient(matrix, times(torch.ones_like(state.total)[:, None], factor))
+
+
+def _add_tile(
+    others: OtherClasses, tile: ClassTile, gradient: _LogitGradient, *, d_scaled: Tensor, out: HeadGradients
+) -> None:
+    plan, (matrix, by_row) = others.plan, gradient
+    scattered = others.classes is not None and not plan.compact
+    if plan.need_x:
+        d_scaled.addcmul_(product(matrix.T, tile.operand.to(matrix.dtype)), by_row)
+    if plan.need_bias:
+        _store(out.bias, tile, product(matrix.to(by_row.dtype), by_row)[:, 0], scattered=scattered)
+    if plan.need_weight:
+        direct = not scattered and out.weight.dtype == by_row.dtype
+        direct = direct and (out.weight.ndim == 2 or out.weight.is_contiguous())
+        dw = out.weight[tile.span].flatten(0, -2) if direct else torch.empty_like(tile.weight)
+        _weight_gradient(tile, matrix, others.scaled * by_row, out=dw)
+        if not direct:
+            _store(out.weight, tile, dw.reshape(-1, *out.weight.shape[1:]), scattered=scattered)
+
+
+def _weight_gradient(tile: ClassTile, matrix: Tensor, x: Tensor, *, out: Tensor) -> None:
+    """matrix @ x, then the Jacobian of the weights' normalisation."""
+    operand, factor = fit_range(x, matrix.dtype)
+    dw = times(product(matrix, operand), factor, tile.inverse_norms if tile.factors is None else None)
+    if tile.inverse_norms is None:
+        out.copy_(dw)
+        return
+    dw = dw.to(out.dtype)
+    radial = torch.mul(dw, tile.weight, out=out).sum(1, keepdim=True) * tile.inverse_norms
+    torch.addcmul(dw, radial * -tile.inverse_norms, tile.weight, out=out)
+
+
+def _store(gradient: Tensor, tile: ClassTile, values: Tensor, *, scattered: bool) -> None:
+    if scattered and tile.ids is not None:
+        add_rows(gradient, tile.ids, zero_rows(values, tile.padding).to(gradient.dtype))
+    else:
+        gradient[tile.span] = values

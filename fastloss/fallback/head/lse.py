@@ -1,0 +1,165 @@
+"""The other classes' logits and their log-sum-exp, tile by tile.
+
+Logits are in base 2, because `exp2` is four times as fast as `exp` on CPU.
+"""
+
+import math
+from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastloss.fallback.common import argmax, divisors_of
+from fastloss.fallback.head.targets import Batch
+from fastloss.fallback.head.tiles import ClassTile, class_tiles, plan_tiles
+from fastloss.fallback.products import FLOAT16_HEADROOM, product, times
+from fastloss.formulas import xp
+from fastloss.formulas.geometry import LN_2, LOG2_E
+from fastloss.outputs import sub_centers
+from fastloss.plans import BEST, OTHERS, TOTAL
+
+NOT_SMOOTHED = -1.0  # stands for the exponential of a logit that label smoothing must not reach
+_LOWEST_OFFSET = -3e38
+
+
+class KeptTiles(NamedTuple):
+    """What the forward pass leaves for the backward."""
+
+    inverse_norms: Tensor  # [C * K, 1]
+    exponentials: Tensor  # [kept * K, B]
+    offsets: Tensor  # [kept tiles, B], what was taken from their logits
+
+
+class Exponentials(NamedTuple):
+    values: Tensor  # [T * K, B]; without smoothing, times the tile's factors, as both backward products want them
+    offset: Tensor  # [B], as are the sums
+    sums: Tensor
+    logit_sums: Tensor | None  # with smoothing
+
+
+class OtherClasses:
+    """A batch against every class but each row's target."""
+
+    def __init__(
+        self, batch: Batch, weight: Tensor, *, bias: Tensor | None, classes: Tensor | None, kept: KeptTiles
+    ) -> None:
+        self.plan, self.batch, self.scaled = batch.plan, batch, batch.scaled()
+        self.weight, self.classes, self.kept = weight, classes, kept
+        self.bias = None if bias is None else bias.to(self.scaled.dtype) * LOG2_E
+        self.tiling = plan_tiles(self.plan, batch.x, weight, classes)
+
+    def tiles(self, *, find_norms: bool) -> Iterator[ClassTile]:
+        norms = self.kept.inverse_norms if self.plan.normalize_weight else None
+        return class_tiles(self.tiling, self.weight, classes=self.classes, inverse_norms=norms, find_norms=find_norms)
+
+    def is_kept(self, tile: ClassTile) -> bool:
+        return tile.number < len(self.kept.offsets)
+
+    def fill_matrix(self, matrix: Tensor) -> None:
+        x = self.scaled.to(self.tiling.forward)
+        for tile in self.tiles(find_norms=True):
+            factors = tile.factors if self.plan.normalize_weight else divisors_of(tile.weight, normalize=False)
+            logits = product(x, tile.operand.T)
+            torch.mul(logits, 1.0 if factors is None else factors.T, out=matrix[:, tile.span])
+
+    def fill_statistics(self, rows: Tensor, predicted: Tensor) -> None:
+        plan, state = self.plan, self.batch.state
+        offset, total = state.offset.fill_(_LOWEST_OFFSET), state.total.zero_()
+        for tile in self.tiles(find_norms=True):
+            found = self.exponentials(tile, best=(rows[BEST], predicted) if plan.stats else None)
+            higher = torch.maximum(offset, found.offset)
+            total = torch.addcmul(total * (offset - higher).exp2_(), found.sums, (found.offset - higher).exp2_())
+            offset = higher
+            if self.is_kept(tile):
+                self.kept.exponentials[tile.center_span], self.kept.offsets[tile.number] = found.values, found.offset
+            if found.logit_sums is not None:
+                rows[TOTAL].add_(found.logit_sums, alpha=LN_2)
+            del found  # before the next tile's are made
+        state.offset[:], state.total[:], rows[OTHERS] = offset, total, (total.log2() + offset) * LN_2
+        if plan.stats:
+            predicted += plan.first_class
+            if self.batch.ignored is not None:
+                predicted.masked_fill_(self.batch.ignored, -1)
+
+    @cached_property
+    def _x_operand(self) -> Tensor:
+        return (self.scaled * LOG2_E).to(self.tiling.forward).T
+
+    def exponentials(self, tile: ClassTile, *, best: tuple[Tensor, Tensor] | None = None) -> Exponentials:
+        """`best` is each row's largest logit so far and its class, to be updated."""
+        plan, logits = self.plan, times(product(tile.operand, self._x_operand), tile.factors)
+        # A weight that is not finite makes every loss NaN. A normalised one's norm sees to that.
+        nan_or_zero = 0.0 if plan.normalize_weight else logits.sum(0) * 0.0
+        # `live` is [T, K, B], with ones where a product gets its logit's gradient. None if all do.
+        logits, live = _nearest_centers(logits, sub_centers(self.weight))
+        bias = None if self.bias is None else self.bias[tile.span if tile.ids is None else tile.ids]
+        if bias is not None:
+            logits += bias[:, None]
+        if tile.padding is not None:
+            logits.masked_fill_(tile.padding[:, None], -math.inf)
+        if best is not None:
+            _update_best(tile, logits, *best)
+        _drop_targets(logits, self.batch.places.slot - tile.span.start)
+        if tile.operand.dtype != logits.dtype:
+            self._unround_largest(tile, logits, bias)
+        if plan.filter_above < math.inf:
+            filtered = logits > self.batch.state.scale * (plan.filter_above * LOG2_E)
+            logits.masked_fill_(filtered, 0.0)
+            live = _both(live, (~filtered).to(logits.dtype))
+
+        logit_sums = None
+        if plan.smooth:
+            present = xp.above(logits, -math.inf)
+            logit_sums, live = logits.clamp(min=_LOWEST_OFFSET).mul_(present).sum(0), _both(live, present)
+        offset = logits.amax(0).clamp_(min=_LOWEST_OFFSET)
+        if self.tiling.backward == torch.float16:
+            offset -= FLOAT16_HEADROOM
+        values = logits.sub_(offset).exp2_()
+        sums = values.sum(0) + nan_or_zero
+        if live is not None:
+            values = live * values[:, None]
+            values = (values.add_(live + NOT_SMOOTHED) if plan.smooth else values).flatten(0, 1)
+        return Exponentials(values if plan.smooth else times(values, tile.factors), offset, sums, logit_sums)
+
+    def _unround_largest(self, tile: ClassTile, logits: Tensor, bias: Tensor | None) -> None:
+        """Late in training one class decides a row's gradient, so the rounding of its operands does not average out."""
+        (rounded, index), by_class = logits.max(0), (len(logits), -1)
+        exact = xp.row_dot(tile.weight.unflatten(0, by_class)[index], self.scaled[:, None])
+        if tile.inverse_norms is not None:
+            exact *= tile.inverse_norms.unflatten(0, by_class)[index]
+        exact = exact.amax((1, 2)) * LOG2_E + (0.0 if bias is None else bias[index])
+        logits.scatter_(0, index[None], torch.where(rounded.isfinite(), exact, rounded)[None])
+
+
+def _nearest_centers(logits: Tensor, centers: int) -> tuple[Tensor, Tensor | None]:
+    """Each class's largest logit, and ones at the first sub-center that has it, which overwrite the logits."""
+    if centers == 1:
+        return logits, None
+    by_center = logits.unflatten(0, (-1, centers))
+    largest = by_center.amax(1)
+    unclaimed = torch.ones_like(largest)
+    for center in by_center.unbind(1):
+        unclaimed -= center.eq_(largest).mul_(unclaimed)
+    return largest, by_center
+
+
+def _both(live: Tensor | None, mask: Tensor) -> Tensor:
+    return mask[:, None] if live is None else live.mul_(mask[:, None])
+
+
+def _drop_targets(logits: Tensor, slots: Tensor) -> None:
+    """Overwrite each row's target, if its slot is one of this tile's."""
+    index = slots.clamp(0, len(logits) - 1)[None]
+    logits.scatter_(0, index, logits.gather(0, index).masked_fill_(index == slots, -math.inf))
+
+
+def _update_best(tile: ClassTile, logits: Tensor, best: Tensor, predicted: Tensor) -> None:
+    """The first class wins a tie."""
+    index = argmax(logits, 0)
+    value, index = logits.gather(0, index)[0], index[0]
+    index = index + tile.span.start if tile.ids is None else tile.ids[index]
+    if tile.number:
+        index, value = torch.where(value > best, index, predicted), torch.maximum(value, best)
+    best[:], predicted[:] = value, index

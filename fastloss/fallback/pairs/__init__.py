@@ -1,0 +1,1 @@
+"""Anchors against refs."""
