@@ -16,9 +16,12 @@ def _native_cuda() -> bool:
 
 
 def status() -> str:
+    """Where the compiled sampler runs on this machine. PyTorch samples everywhere else."""
     if _native is None:
         return "not built, so PyTorch samples"
-    return f"loaded, built for {'CPU and CUDA' if hasattr(_native, 'sample_on_cuda') else 'CPU'}"
+    if not hasattr(_native, "sample_on_cuda"):
+        return "loaded, built for CPU"
+    return "loaded, built for CPU and CUDA" if _native_cuda() else "loaded for CPU; its GPU code cannot run here"
 
 
 def new_state() -> Tensor:

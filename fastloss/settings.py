@@ -1,8 +1,12 @@
 """The two settings: which back end runs, and how much scratch memory it may use."""
 
+import os
+import shutil
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from importlib.util import find_spec
 
 import torch
@@ -46,6 +50,36 @@ def forced_backend() -> str | None:
     return _forced.backend
 
 
+@cache
+def _builds_launcher() -> bool:
+    """Triton compiles its launcher from C on first use, which needs a compiler, Python's headers and libcuda."""
+    import triton
+
+    try:
+        one_for_all_kernels = hasattr(triton.runtime.driver.active.utils, "launch")
+        compiler = triton.knobs.build.impl or os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+        if not (one_for_all_kernels or compiler):  # Triton 3.6 may have its driver cached, and not each launcher
+            raise RuntimeError("Failed to find C compiler.")
+    except Exception as error:
+        warnings.warn(
+            "fastloss takes its slower PyTorch back end, because Triton cannot build its launcher. That needs a C "
+            f"compiler (gcc, clang or $CC) and Python's headers. {type(error).__name__}: {error}",
+            stacklevel=1,
+        )
+        return False
+    return True
+
+
+def _triton_launches() -> bool:
+    import triton
+
+    return triton.knobs.runtime.interpret or _builds_launcher()
+
+
+# This is `torch.compiler.assume_constant_result`, without its import of the compiler.
+_triton_launches._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def backend_for(x: Tensor, product: torch.dtype) -> str:
     """The back end that a call on the embeddings `x`, multiplied in `product`, takes."""
     suits_triton = product != torch.float64 and x.shape[-1] <= TRITON_MAX_FEATURES
@@ -58,7 +92,7 @@ def backend_for(x: Tensor, product: torch.dtype) -> str:
         return _forced.backend
     on_nvidia = x.is_cuda and torch.version.hip is None
     if HAS_TRITON and suits_triton and on_nvidia and torch.cuda.get_device_capability(x.device)[0] >= 8:
-        return "triton"
+        return "triton" if _triton_launches() else "torch"
     return "torch"
 
 

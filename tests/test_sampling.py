@@ -3,6 +3,7 @@
 import itertools
 import shutil
 from collections import Counter
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -26,7 +27,15 @@ def draw(request):
 
 
 def test_the_extension_was_built():
-    assert sampling.status() == f"loaded, built for {'CPU and CUDA' if shutil.which('nvcc') else 'CPU'}"
+    assert hasattr(sampling._native, "sample_on_cuda") == bool(shutil.which("nvcc"))
+    assert sampling.status().startswith("loaded")
+
+
+@pytest.mark.parametrize("usable", [False, True])
+def test_the_status_names_cuda_only_where_it_runs(usable):
+    built = SimpleNamespace(sample_on_cuda=None, cuda_is_usable=lambda: usable)
+    with patch.multiple(sampling, _native=built, _native_cuda=sampling._native_cuda.__wrapped__):
+        assert ("CUDA" in sampling.status()) == usable
 
 
 @pytest.mark.parametrize(
