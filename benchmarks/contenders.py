@@ -57,7 +57,8 @@ def calls(cell: Cell, device: torch.device) -> dict[str, Call]:
         found["linear_cross_entropy"] = partial(chunked, *arguments), leaves
     if cell.every_interface:
         sizes = (cell.classes, cell.features) if cell.classes else ()
-        module = _MODULES[cell.function.replace("_", "")](*sizes, **options).to(device)
+        centers = {"sub_centers": cell.sub_centers} if cell.sub_centers > 1 else {}
+        module = _MODULES[cell.function.replace("_", "")](*sizes, **centers, **options).to(device)
         found["module"] = partial(module, x, labels, **inputs), [x, *module.parameters()]
         if cell.large:
             found["function, compiled"] = partial(_compiled(function), *arguments, **options, **inputs), leaves

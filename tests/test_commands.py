@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -76,11 +77,22 @@ def test_self_check():
     ids=lambda cell: f"{cell.loss}, {cell.shape}",
 )
 def test_each_baseline_computes_the_same_loss(cell, monkeypatch):
-    monkeypatch.setattr(contenders.libraries, "sentence_transformers", lambda _: None)
+    # Tracing would take a minute in all, so the compiled contenders only take their branches for the compiler.
+    monkeypatch.setattr(contenders, "_compiled", patch("torch.compiler.is_compiling", lambda: True))
+    monkeypatch.setattr(Cell, "large", True)
     calls = contenders.calls(cell._replace(every_interface=True), CPU)
-    results = {name: contenders.step(cell, call)() for name, call in calls.items()}
-    for found, wanted in zip(results["eager"], results["function"], strict=True):
-        assert relative_error(found, wanted) < 1e-4
+    if "sentence-transformers" in calls:
+        reduction = {"all": "mean_active", "batch_hard": "none"}.get(cell.mining, "mean")
+        function, leaves = calls["function"]
+        calls["euclidean"] = lambda: function(distance="euclidean", reduction=reduction).mean(), leaves
+    # The libraries have their own definitions, so each meets the call of fastloss that has them too.
+    twins = {"pml": "drop-in", "drop-in": "pml", "sentence-transformers": "euclidean"}
+    for name in calls.keys() - {"function", "euclidean"}:
+        twin = calls[twins.get(name, "function")]
+        for leaf, same in zip(calls[name][1], twin[1], strict=True):
+            leaf.data.copy_(same)
+        for found, wanted in zip(contenders.step(cell, calls[name])(), contenders.step(cell, twin)(), strict=True):
+            assert relative_error(found, wanted) < 1e-4, name
 
 
 def test_a_benchmark_row():
