@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from fastloss.checks import Number
+from fastloss.fallback import cpu
 from fastloss.formulas import xp
 from fastloss.formulas.geometry import divisor
 
@@ -54,10 +55,12 @@ def divisors_of(vectors: Tensor, normalize: bool = True) -> Tensor:
     return divisor(norm) if normalize else norm * 0.0 + 1.0
 
 
-def argmax(values: Tensor, dim: int) -> Tensor:
-    """The first place of the largest value."""
-    return values.argmax(dim, keepdim=True)
+def argmin(values: Tensor) -> Tensor:
+    """The first place of the least value along the last dimension, which is kept."""
+    return cpu.first_minimum(values) if on_host(values) else values.argmin(-1, keepdim=True)
 
 
-def argmin(values: Tensor, dim: int) -> Tensor:
-    return values.argmin(dim, keepdim=True)
+def sorted_rows(distances: Tensor) -> tuple[Tensor, Tensor]:
+    if on_host(distances) and distances.dtype == torch.float32:
+        return cpu.sorted_rows(distances)
+    return distances.sort(dim=1, stable=True)

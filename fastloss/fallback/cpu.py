@@ -13,6 +13,7 @@ HAS_BFLOAT16 = _ONEDNN and torch.cpu._is_avx512_bf16_supported()
 _HUGE_PAGE = 2**21
 _ONEDNN_MIN_WORK = 2**21  # multiply-adds; below this its set-up costs more than it saves
 _WORTH_A_COPY = 96  # multiply-adds that oneDNN must do on an element to earn back copying it
+_NARROW = 16  # columns that fill a vector register
 
 
 def on_huge_pages(empty: Tensor) -> Tensor:
@@ -40,6 +41,28 @@ def onednn_product(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     if not _is_dense(b):  # other layouts take its reference loops
         b = b.T.contiguous().T if b.stride(0) == 1 else b.contiguous()
     return torch.ops.mkldnn._linear_pointwise.default(a, b.T, bias, "none", [], "")
+
+
+def is_better_transposed(a: Tensor, b: Tensor) -> bool:
+    """Where `a` is stored by columns, and `b` and the result are less to transpose than it is."""
+    columns = b.shape[1]
+    smaller = a.is_cpu and not a.is_contiguous() and columns * sum(a.shape) < a.numel()
+    return smaller and not _NARROW <= columns < _WORTH_A_COPY
+
+
+def first_minimum(values: Tensor) -> Tensor:
+    """Along the last dimension, which is kept. NumPy's search is vectorised, and PyTorch's is not."""
+    return torch.from_numpy(values.numpy().argmin(-1, keepdims=True))
+
+
+def sorted_rows(values: Tensor) -> tuple[Tensor, Tensor]:
+    """A stable sort of non-negative float32 rows, and its permutation.
+
+    Such floats order as their bits do, and NumPy sorts plain integers ten times as fast as PyTorch sorts anything.
+    """
+    keys = values.view(torch.int32).long()
+    torch.add(torch.arange(values.shape[1]), keys, alpha=2**32, out=keys).numpy().sort()
+    return (keys >> 32).int().view(torch.float32), keys.bitwise_and_(2**32 - 1)
 
 
 def _is_dense(matrix: Tensor) -> bool:

@@ -28,6 +28,8 @@ def product(a: Tensor, b: Tensor, *, bias: Tensor | None = None) -> Tensor:
     """a @ b + bias. Half operands take no bias, and off the CPU give float32."""
     if a.itemsize == 2 and not on_host(a):
         return torch.mm(a, b, out_dtype=torch.float32) if _can_widen(a) else torch.mm(a.float(), b.float())
+    if bias is None and cpu.is_better_transposed(a, b):
+        return product(b.T.contiguous(), a.T).T
     if cpu.suits_onednn(a, b):
         return cpu.onednn_product(a, b, bias)
     return torch.mm(a, b) if bias is None else torch.addmm(bias, a, b)

@@ -100,7 +100,9 @@ def _add_tile(
 def _weight_gradient(tile: ClassTile, matrix: Tensor, x: Tensor, *, out: Tensor) -> None:
     """matrix @ x, then the Jacobian of the weights' normalisation."""
     operand, factor = fit_range(x, matrix.dtype)
-    dw = times(product(matrix, operand), factor, tile.inverse_norms if tile.factors is None else None)
+    # In the weight's own layout, since passes over two layouts at once are slow.
+    dw = product(matrix, operand) if out.stride(1) == 1 else product(operand.T, matrix.T).T
+    dw = times(dw, factor, tile.inverse_norms if tile.factors is None else None)
     if tile.inverse_norms is None:
         out.copy_(dw)
         return

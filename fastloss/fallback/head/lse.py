@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastloss.fallback.common import argmax, divisors_of
+from fastloss.fallback.common import divisors_of
 from fastloss.fallback.head.targets import Batch
 from fastloss.fallback.head.tiles import ClassTile, class_tiles, plan_tiles
 from fastloss.fallback.products import FLOAT16_HEADROOM, product, times
@@ -157,8 +157,7 @@ def _drop_targets(logits: Tensor, slots: Tensor) -> None:
 
 def _update_best(tile: ClassTile, logits: Tensor, best: Tensor, predicted: Tensor) -> None:
     """The first class wins a tie."""
-    index = argmax(logits, 0)
-    value, index = logits.gather(0, index)[0], index[0]
+    value, index = logits.max(0)
     index = index + tile.span.start if tile.ids is None else tile.ids[index]
     if tile.number:
         index, value = torch.where(value > best, index, predicted), torch.maximum(value, best)

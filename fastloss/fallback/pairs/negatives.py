@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from fastloss.fallback.common import argmin
+from fastloss.fallback.common import argmin, sorted_rows
 from fastloss.fallback.pairs.near import FAR
 
 
@@ -45,14 +45,14 @@ class ScannedNegatives:
     def first_above(self, bounds: Tensor) -> Tensor:
         """The nearest negative past each bound, or any ref if there is none."""
         past = (torch.add(self.distances, mask, alpha=FAR, out=mask) for _, mask in self.masks(None, bounds))
-        return torch.cat([argmin(distances, 2)[..., 0] for distances in past], 1)
+        return torch.cat([argmin(distances)[..., 0] for distances in past], 1)
 
 
 class SortedNegatives:
     """One sort of the block, then a binary search for each positive."""
 
     def __init__(self, distances: Tensor) -> None:
-        self._ordered, self._order = distances.sort(dim=1, stable=True)
+        self._ordered, self._order = sorted_rows(distances)
 
     def _rank(self, bounds: Tensor) -> Tensor:
         return torch.searchsorted(self._ordered, bounds, right=True)

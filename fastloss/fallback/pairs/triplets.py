@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastloss.fallback.common import argmax, argmin, mask_or_none, on_host
+from fastloss.fallback.common import argmin, mask_or_none, on_host
 from fastloss.fallback.pairs.masks import PairMask
 from fastloss.fallback.pairs.near import FAR
 from fastloss.fallback.pairs.negatives import ScannedNegatives, SortedNegatives
@@ -113,7 +113,7 @@ def _listed_terms(
 def nearest_semihard(block: TripletBlock) -> tuple[Tensor, Tensor]:
     distances, mask = block.distances, block.mask
     positives = distances.gather(1, mask.index)
-    farthest = argmax(mask.keep_negatives(distances, -FAR), 1)
+    farthest = argmin(mask.keep_negatives(-distances, FAR))
     nearest = _negatives(block).first_above(positives)
     found = distances.gather(1, nearest)
     index = torch.where((found > positives) & (found < FAR), nearest, farthest)
@@ -133,7 +133,7 @@ def batch_hard(block: TripletBlock, *, hardest: Tensor) -> tuple[Tensor, Tensor]
     """Fills the [T, 2] `hardest` with each anchor's positive and negative."""
     distances, mask = block.distances, block.mask
     positives = distances.gather(1, mask.index).masked_fill_(mask.vacant, -1.0)
-    place, nearest = argmax(positives, 1), argmin(mask.keep_negatives(distances, FAR), 1)
+    place, nearest = argmin(-positives), argmin(mask.keep_negatives(distances, FAR))
     torch.cat([mask.index.gather(1, place), nearest], 1, out=hardest)
     loss, count, slopes = _listed_terms(
         block,
