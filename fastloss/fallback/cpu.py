@@ -11,7 +11,6 @@ _ONEDNN = torch.backends.mkldnn.is_available()
 HAS_BFLOAT16 = _ONEDNN and torch.cpu._is_avx512_bf16_supported()
 
 _HUGE_PAGE = 2**21
-_ONEDNN_MIN_WORK = 2**21  # multiply-adds; below this its set-up costs more than it saves
 _WORTH_A_COPY = 96  # multiply-adds that oneDNN must do on an element to earn back copying it
 _NARROW = 16  # columns that fill a vector register
 
@@ -26,15 +25,8 @@ def on_huge_pages(empty: Tensor) -> Tensor:
 
 
 def suits_onednn(a: Tensor, b: Tensor) -> bool:
-    """In float32 its product is up to twice as fast as `mm` on AMD processors, but it copies what `mm` does not."""
-    (rows, inner), columns = a.shape, b.shape[1]
-    return (
-        (_ONEDNN and a.is_cpu and a.dtype == torch.float32)
-        and rows * inner * columns >= _ONEDNN_MIN_WORK
-        and min(rows, inner) >= 8
-        and (a.is_contiguous() or min(rows, columns // 2) >= _WORTH_A_COPY)
-        and (_is_dense(b) or rows >= _WORTH_A_COPY)
-    )
+    """In float32 its product is up to twice as fast as `mm` on AMD processors, unless a side is very short."""
+    return _ONEDNN and a.is_cpu and a.dtype == torch.float32 and min(a.shape) >= 8 and b.numel() > 0
 
 
 def onednn_product(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:

@@ -43,6 +43,4 @@ def row_dot(a: Tensor, b: Tensor) -> Tensor:
 
 def row_norm(a: Tensor) -> Tensor:
     """[N, D] to [N, 1]."""
-    if a.stride(-1) != 1 and not a.requires_grad:  # `vector_norm` is five times slower across memory
-        return row_dot(a, a).sqrt_()
     return torch.linalg.vector_norm(a, dim=-1, keepdim=True)

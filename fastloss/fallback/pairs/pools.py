@@ -23,10 +23,6 @@ def _count_active(terms: Tensor) -> Tensor:
     return xp.above(terms, 0.0).sum(1, keepdim=True)
 
 
-def _is_uniform(slope: Tensor | float) -> bool:
-    return not isinstance(slope, Tensor) or slope.ndim == 0
-
-
 def pool(plan: PairPlan, scores: Tensor, mask: PairMask, *, numbers: Tensor, slopes: Tensor | None) -> list[Tensor]:
     """Each anchor's two parts of the loss and what they add to their divisors, all [T, 1]. Fills `slopes`."""
     *options, epsilon = numbers
@@ -66,14 +62,10 @@ def pool(plan: PairPlan, scores: Tensor, mask: PairMask, *, numbers: Tensor, slo
     d_positive_terms = positive_terms * (d_positives / positive_sums) if plan.soft_positives else d_positives
     if isinstance(slope_in_negatives, Tensor) or slope_in_negatives:
         d_negatives = d_negatives + torch.where(vacant, 0.0, d_positive_terms * slope_in_negatives).sum(1, keepdim=True)
-    if plan.soft_negatives and _is_uniform(negative_slope):
-        torch.mul(negative_terms, d_negatives * negative_slope / negative_sums, out=slopes)
-    elif plan.soft_negatives:
+    if plan.soft_negatives:
         torch.mul(negative_terms.mul_(negative_slope), d_negatives / negative_sums, out=slopes)
-    elif _is_uniform(negative_slope):
-        mask.keep_negatives(slopes.zero_().add_(negative_slope * d_negatives), 0.0)
     else:
-        mask.keep_negatives(torch.mul(negative_slope.expand_as(slopes), d_negatives, out=slopes), 0.0)
+        mask.keep_negatives(slopes.copy_(negative_slope * d_negatives), 0.0)
     positive_slopes = torch.where(vacant, scores.new_zeros(()), d_positive_terms * positive_slope)
     per_difference(plan, slopes.scatter_add_(1, mask.index, positive_slopes), scores)
     return [first, second, first_count, second_count]
