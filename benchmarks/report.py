@@ -83,7 +83,7 @@ def _tally(rows: list[dict]) -> str:
 def blocks() -> dict[str, str]:
     suites = {
         name: suite
-        for file in ("cpu", "counted", "training")
+        for file in ("cpu", "counted", "fallback", "training")
         for name, suite in json.loads((RESULTS / f"{file}.json").read_text()).items()
     }
     rows = {name: suite["rows"] for name, suite in suites.items()}
@@ -114,6 +114,17 @@ def blocks() -> dict[str, str]:
         (
             [row["loss"], row["launches"], f"{row['products']:g}", row["kb_a_class"] or "", row["python_ms"]]
             for row in rows["triton"]
+        ),
+    )
+    found["fallback"] = table(
+        ["Loss", "Shape", "Operations", "Half products", "float32 products", "GB moved"],
+        (
+            [
+                row["loss"],
+                row["shape"],
+                *(f"{row['fastloss'][key]:,g} / {row['plain'][key]:,g}" for key in row["plain"]),
+            ]
+            for row in rows["fallback"]
         ),
     )
     found["omniglot"] = table(
