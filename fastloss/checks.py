@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Collection, Sequence
 from numbers import Integral, Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fastloss import settings
+from fastloss import capture, settings
+from fastloss.capture import LiveNumber
 
 Labels = Tensor | Sequence[int] | np.ndarray
 Number = float | Tensor
@@ -35,9 +36,15 @@ ANGLE = Rule("an angle in radians, between -pi and pi (28.6 degrees is 0.5)", la
 
 
 class Checked(NamedTuple):
-    """A module's option: a device buffer whose value was checked when it was set."""
+    """A module's option, which met this rule when it was set."""
 
-    buffer: Tensor
+    number: LiveNumber | Tensor
+    rule: Rule
+
+
+def is_dtensor(value: object) -> bool:
+    """Without importing DTensor, which is slow."""
+    return isinstance(value, Tensor) and hasattr(value, "device_mesh")
 
 
 def _readable(tensor: Tensor) -> bool:
@@ -70,6 +77,11 @@ def flag(name: str, value: object) -> bool:
     return bool(value)
 
 
+def function(name: str, value: object) -> None:
+    if not callable(value):
+        raise TypeError(f"{name} must be a function, got {type(value).__name__}")
+
+
 def integer(name: str, value: Any, at_least: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, (int, Integral)):
         raise TypeError(f"{name} must be an integer, got {value!r}")
@@ -90,13 +102,17 @@ def constant(name: str, value: Any, rule: Rule = FINITE) -> float:
 def number(
     name: str, value: Number | Checked, x: Tensor, rule: Rule, *, per_row: bool = False, learnable: bool = False
 ) -> Number:
-    """An option that may be a number or a 0-d tensor, or with `per_row` a [B] tensor."""
+    """An option that may be a number or a tensor of one, or with `per_row` a [B] tensor."""
     if isinstance(value, Checked):
-        return value.buffer if value.buffer.device == x.device else value.buffer.to(x.device)
+        return _module_option(name, value, x, rule)
     if not isinstance(value, Tensor):
         return constant(name, value, rule)
     if value.dtype == torch.bool or value.is_complex():
         raise TypeError(f"{name} must hold real numbers, got {value.dtype}")
+    if is_dtensor(value):
+        value = cast(Tensor, value.full_tensor())  # type: ignore[attr-defined]
+    if value.shape == (1,) and not (per_row and x.shape[0] == 1):  # FSDP2 takes no 0-d parameter
+        value = value.reshape(())
     if value.dim() and not (per_row and value.shape == x.shape[:1]):
         wanted = f"0-d or of shape [{x.shape[0]}]" if per_row else "0-d"
         raise ValueError(f"{name} must be a number or a tensor that is {wanted}, got shape {list(value.shape)}")
@@ -105,11 +121,26 @@ def number(
     if not value.dim():  # a row's own value may come from an ignored or NaN row, and then decides nothing
         require(rule.holds(value), f"{name} must be {rule.wanted}")
         if value.is_cpu and not x.is_cpu:  # as a number it needs no copy, which would wait for the device
+            capture.refuse_host_tensor(name)
             return value.to(x.device) if value.requires_grad or torch.compiler.is_compiling() else float(value)
     elif rule is not FINITE:
         require(rule.holds(value) | ~value.isfinite(), f"{name} must be {rule.wanted}")
     same_device(name, value, x)
     return value
+
+
+def _module_option(name: str, option: Checked, x: Tensor, rule: Rule) -> Number:
+    live = option.number
+    if isinstance(live, Tensor):
+        return live
+    if _readable(x) or capture.exporting():
+        return live.value if rule is option.rule else constant(name, live.value, rule)
+    tensor = live.beside(x)
+    if rule is not option.rule and (torch.compiler.is_compiling() or capture.capturing()):  # replays must check too
+        require(rule.holds(tensor), f"{name} must be {rule.wanted}")
+    elif rule is not option.rule:
+        constant(name, live.value, rule)
+    return tensor
 
 
 def same_device(name: str, tensor: Tensor, x: Tensor) -> None:
@@ -122,10 +153,12 @@ def floats(name: str, value: object) -> None:
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
     if value.dtype not in FLOATS:
         raise TypeError(f"{name} must be float32, bfloat16, float16 or float64, got {value.dtype}")
+    if is_dtensor(value):
+        raise TypeError(f"{name} must be a plain tensor, got a DTensor; only the weights of a head's loss may be one")
 
 
 def _row_limit(name: str, value: Tensor) -> None:
-    if value.shape[0] > MAX_ROWS:
+    if not capture.exporting() and value.shape[0] > MAX_ROWS:  # it would bound an exported batch
         raise ValueError(f"{name} must have at most {MAX_ROWS} rows, got {value.shape[0]}")
 
 

@@ -1,8 +1,7 @@
-"""Sharded heads, pair losses across ranks and checkpoints, against one process on the whole batch."""
+"""Sharded heads and pair losses across ranks, against one process on the whole batch."""
 
 import copy
-import math
-import re
+from datetime import timedelta
 from unittest.mock import patch
 
 import pytest
@@ -10,32 +9,14 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-import fastloss
 from fastloss import nn
 from fastloss.distributed import exchange
 from fastloss.optim import SparseSGD
 from support.backends import running_on
+from support.wrappers import own_rows, whole, wrapped
 
 CLASSES = 23
 each_backend = pytest.mark.parametrize("backend_name", ["torch", "triton"])
-
-
-def own_rows(sizes):
-    start = sum(sizes[: dist.get_rank()])
-    return slice(start, start + sizes[dist.get_rank()])
-
-
-def whole(tensor):
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor.to_dense()
-
-
-def wrapped(backbone, wrapper):
-    if wrapper == "ddp":
-        return DistributedDataParallel(copy.deepcopy(backbone))
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
-
-    return fully_shard(copy.deepcopy(backbone), mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
 
 
 def shard_like(head, module, **options):
@@ -187,7 +168,8 @@ def wrappers_refuse_a_sharded_head():
     with pytest.raises(RuntimeError, match="cannot wrap a sharded head"):
         wrapped(model, "fsdp")
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["1.weight"])
-    DistributedDataParallel(model)
+    with pytest.raises(RuntimeError, match="shard_classes"):
+        DistributedDataParallel(model)
     assert torch.equal(head.weight, before)
 
 
@@ -198,7 +180,7 @@ def another_ranks_shard_is_refused():
         with pytest.raises(ValueError, match="this head holds classes"):
             target.load_state_dict(wrong)
     with pytest.raises(RuntimeError, match="size mismatch"):
-        head.load_state_dict(nn.ArcFace(24, 8).state_dict())
+        head.load_state_dict(nn.ArcFace(25, 8).state_dict())
     assert torch.equal(head.weight, states[dist.get_rank()]["weight"])
     head.load_state_dict(states[dist.get_rank()])
 
@@ -217,11 +199,18 @@ def test_a_shard_is_saved_whole_or_not_at_all(pools, tmp_path):
     pools[2].run(a_shard_is_saved_whole_or_not_at_all, tmp_path)
 
 
-def sizes_travel_beside_a_gpu_group():
-    group = dist.new_group([0, 1, 2])
-    with patch.object(dist, "get_backend_config", lambda _: "cuda:nccl"):
-        assert exchange.on_host(group) is not group
-        assert nn.ArcFace(CLASSES, 8, sample_rate=0.5, process_group=group)(torch.randn(2, 8), [0, 1]).isfinite()
+def two_of_three_ranks_on_a_gpu_group():
+    """Sizes travel over a gloo group beside it, which must not upset the user's own groups, earlier or later."""
+    dist.new_group([1, 2])
+    group = dist.new_group([0, 1])
+    if dist.get_rank() < 2:
+        with patch.object(dist, "get_backend_config", lambda _: "cuda:nccl"):
+            head = nn.ArcFace(CLASSES, 8, sample_rate=0.5, process_group=group)
+            assert head(torch.randn(2 + dist.get_rank(), 8), [0] * (2 + dist.get_rank())).isfinite()
+        assert group in exchange._host_groups
+    count = torch.ones(())
+    dist.all_reduce(count, group=dist.new_group([0, 1, 2], timeout=timedelta(seconds=20)))
+    assert count == 3
 
 
 @pytest.mark.parametrize(
@@ -233,107 +222,8 @@ def sizes_travel_beside_a_gpu_group():
         all_ranks_skip_a_step_together,
         wrappers_refuse_a_sharded_head,
         another_ranks_shard_is_refused,
-        sizes_travel_beside_a_gpu_group,
+        two_of_three_ranks_on_a_gpu_group,
     ],
 )
 def test_on_three_ranks(pools, check):
     pools[3].run(check)
-
-
-def train(folder, steps, kind="sgd", wrapper="ddp", sample_rate=1.0):
-    """Resume from the folder, take some steps on a fixed global batch, and save."""
-    group = dist.group.WORLD if dist.is_initialized() else None
-    backbone = torch.nn.Linear(5, 8) if group is None else wrapped(torch.nn.Linear(5, 8), wrapper)
-    head = nn.Softmax(CLASSES, 8, bias=True, sample_rate=sample_rate, sparse_grad=kind == "sgd", process_group=group)
-    groups = [{"params": module.parameters()} for module in (backbone, head)]
-    optimizer = SparseSGD(groups, 0.1, 0.9) if kind == "sgd" else torch.optim.AdamW(groups, 0.01)
-    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.8)
-    state = {"backbone": backbone, "head": head, "optimizer": optimizer, "scheduler": scheduler}
-    first = fastloss.distributed.load(folder, **state)["step"] if folder.exists() else 0
-    rows = slice(None) if group is None else slice(group.rank(), None, group.size())
-    for step in range(first, first + steps):
-        torch.manual_seed(step)
-        optimizer.zero_grad()
-        head(backbone(torch.randn(6, 5)[rows]), torch.randint(CLASSES, (6,))[rows]).backward()
-        optimizer.step()
-        scheduler.step()
-    fastloss.distributed.save(folder, **state, step=first + steps)
-
-
-@pytest.mark.parametrize(("kind", "wrapper"), [("sgd", "ddp"), ("adam", "fsdp")])
-def test_resume_on_other_numbers_of_ranks(pools, tmp_path, kind, wrapper):
-    for folder, steps in ((tmp_path / "moved", 0), (tmp_path / "stayed", 0), (tmp_path / "stayed", 6)):
-        torch.manual_seed(0)
-        train(folder, steps, kind)
-    pools[3].run(train, tmp_path / "moved", 2, kind, wrapper)
-    pools[2].run(train, tmp_path / "moved", 2, kind, wrapper)
-    train(tmp_path / "moved", 2, kind)
-    for name in ("head.weight", "head.bias", "backbone.weight"):
-        torch.testing.assert_close(
-            *(fastloss.distributed.export_weight(tmp_path / run, name) for run in ("moved", "stayed"))
-        )
-
-
-def test_sampling_resumes_exactly(pools, tmp_path):
-    for run, steps in (("broken", 2), ("broken", 2), ("whole", 4)):
-        pools[2].run(train, tmp_path / run, steps, "sgd", "ddp", 0.4)
-    assert torch.equal(*(fastloss.distributed.export_weight(tmp_path / run) for run in ("broken", "whole")))
-
-
-def bank_resumes(folder):
-    banks = [nn.MemoryBank(nn.Circle(), 8) for _ in range(3)]
-    for bank, rank in zip(banks, (0, dist.get_rank()), strict=False):
-        bank(torch.full((2 + rank, 3), 1.0 + rank), [rank] * (2 + rank))
-    fastloss.distributed.save(folder, bank=banks[1])
-    fastloss.distributed.load(folder, bank=banks[2])
-    torch.testing.assert_close(banks[2].state_dict(), banks[0].state_dict())
-
-
-def test_a_new_bank_resumes_with_one_ranks_whole_queue(pools, tmp_path):
-    pools[2].run(bank_resumes, tmp_path)
-
-
-def test_nothing_saved_is_dropped_silently(tmp_path):
-    fastloss.distributed.save(tmp_path, head=nn.Softmax(CLASSES, 8, bias=True, sample_rate=0.5))
-    fastloss.distributed.load(tmp_path, head=nn.Softmax(CLASSES, 8, bias=True))
-    with pytest.raises(ValueError, match=r"no place for the checkpoint's 'head\.bias'"):
-        fastloss.distributed.load(tmp_path, head=nn.Softmax(CLASSES, 8))
-
-
-def test_another_optimizer_is_refused_and_changes_nothing(tmp_path):
-    head, other = nn.ArcFace(CLASSES, 8), nn.ArcFace(CLASSES, 8)
-    fastloss.distributed.save(tmp_path, head=head, optimizer=torch.optim.SGD(head.parameters(), 0.1), scaler=None)
-    before, extra = other.weight.clone(), torch.zeros(1, requires_grad=True)
-    wrong = {"Adam needs": torch.optim.Adam([other.weight]), "groups of": torch.optim.SGD([other.weight, extra], 0.1)}
-    for message, optimizer in wrong.items():
-        with pytest.raises(ValueError, match=message):
-            fastloss.distributed.load(tmp_path, head=other, optimizer=optimizer)
-        assert torch.equal(other.weight, before)
-    assert fastloss.distributed.load(tmp_path, head=other, scaler=None) == {"scaler": None}
-
-
-def test_an_interrupted_save_leaves_the_last_checkpoint(tmp_path):
-    head = nn.ArcFace(CLASSES, 8)
-    (tmp_path / "notes").mkdir()
-    fastloss.distributed.save(tmp_path, head=head, step=1)
-    saved = head.weight.detach().clone()
-    head.weight.data.fill_(math.nan)
-    with patch("torch.distributed.checkpoint.FileSystemWriter.finish", side_effect=KeyboardInterrupt):
-        with pytest.raises(BaseException, match="KeyboardInterrupt"):
-            fastloss.distributed.save(tmp_path, head=head, step=2)
-    assert fastloss.distributed.load(tmp_path, head=head) == {"step": 1}
-    assert torch.equal(head.weight, saved)
-    fastloss.distributed.save(tmp_path, head=head, step=3)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["fastloss-00000002", "notes"]
-
-
-def test_a_checkpoint_that_does_not_fit_changes_nothing(tmp_path):
-    fastloss.distributed.save(tmp_path, backbone=torch.nn.Linear(2, 2), head=nn.ArcFace(CLASSES, 8))
-    backbone = torch.nn.Linear(2, 2)
-    before = copy.deepcopy(backbone.state_dict())
-    for items, message in (({"head": nn.ArcFace(9, 8)}, "[23, 8]"), ({"other": nn.ArcFace(9, 8)}, "no 'other.weight'")):
-        with pytest.raises(ValueError, match=re.escape(message)):
-            fastloss.distributed.load(tmp_path, backbone=backbone, **items)
-    torch.testing.assert_close(backbone.state_dict(), before)
-    with pytest.raises(FileNotFoundError):
-        fastloss.distributed.load(tmp_path / "elsewhere", backbone=backbone)

@@ -115,3 +115,10 @@ def test_resharding_refuses_to_lose_or_mix_data(tmp_path):
     with pytest.raises(FileNotFoundError):
         reshard_checkpoints(tmp_path / "three", tmp_path / "two", 2)
     assert not (tmp_path / "two").exists()
+
+
+def test_weight_index_lists_the_sampled_rows():
+    head = PartialFC_V2(CosFace(s=4.0), 8, CLASSES, sample_rate=0.5)
+    head(torch.randn(3, 8), torch.tensor([2, 20, 20])).backward()
+    assert len(head.weight_index) == head.num_sample == 11
+    assert torch.equal(head.weight_index, head.weight.grad.any(1).nonzero()[:, 0])

@@ -15,6 +15,7 @@ from pytorch_metric_learning.utils.distributed import DistributedLossWrapper, Di
 from fastloss.dropin import pml
 from support.backends import running_on
 from support.pair_variants import clustered
+from support.small_batch import LABELS, X
 
 REAL = pytorch_metric_learning
 SIZES = {"num_classes": 5, "embedding_size": 6}
@@ -283,3 +284,30 @@ def test_a_memory_names_its_last_path():
     memory = pml.losses.CrossBatchMemory(pml.losses.MultiSimilarityLoss(), 4, memory_size=20)
     memory(torch.randn(6, 4), torch.arange(6) % 2)
     assert memory.last_path == "fused"
+
+
+@pytest.mark.parametrize("name", HEADS)
+def test_weights_widen_and_never_narrow(name):
+    loss, x = getattr(pml.losses, name)(**SIZES), torch.randn(4, 6)
+    (weight,) = loss.parameters()
+    for given, kept in (
+        (torch.bfloat16, torch.float32),
+        (torch.float64, torch.float64),
+        (torch.float32, torch.float64),
+    ):
+        loss(x.to(given), torch.arange(4))
+        assert weight.dtype == kept
+
+
+def test_swap_measures_between_refs():
+    x, labels = torch.tensor(X, dtype=torch.float64), torch.tensor(LABELS)
+    loss = pml.losses.TripletMarginLoss(margin=0.3, swap=True)
+    assert loss(x, labels, ref_emb=x.flip(1), ref_labels=labels.clone()).item() == pytest.approx(0.615519, abs=1e-6)
+
+    memory, unit = pml.losses.CrossBatchMemory(loss, 3, 20), torch.nn.functional.normalize
+    memory(x.flip(1), labels)
+    refs, same = unit(torch.cat([x.flip(1), x])), labels[:, None] == labels.repeat(2)
+    a, p, n = ((same & (torch.arange(12) != torch.arange(6, 12)[:, None]))[:, :, None] & ~same[:, None]).nonzero().T
+    d = torch.cdist(refs, refs)
+    terms = (d[a + 6, p] - torch.minimum(d[a + 6, n], d[p, n]) + 0.3).relu()
+    torch.testing.assert_close(memory(x, labels), terms[terms > 0].mean())

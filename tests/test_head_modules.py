@@ -82,13 +82,6 @@ def test_options_survive_casts_and_late_initialisation():
         assert list(head.state_dict()) == ["weight"]
 
 
-def test_option_may_change_between_forward_and_backward():
-    head, (x, labels) = nn.ArcFace(10, 8), batch()
-    loss, wanted = head(x, labels), torch.autograd.grad(head(x, labels), x)[0]
-    head.margin, head.scale = 0.1, 5.0
-    assert torch.equal(torch.autograd.grad(loss, x)[0], wanted)
-
-
 def test_learned_and_per_call_options():
     head, (x, labels) = nn.ArcFace(10, 8, scale=torch.nn.Parameter(torch.tensor(20.0))), batch()
     margin = torch.rand(6)

@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fastloss import checks
+
 Directory = str | PathLike[str]
 _PREFIX = "fastloss-"
 
@@ -36,6 +38,8 @@ def save(directory: Directory, **items: Any) -> None:
     """
     from fastloss.distributed import storage  # slow to import
 
+    if "trusted" in items:
+        raise ValueError("'trusted' is an argument of `load`, so give this item another name")
     older = _numbered(directory)
     number = [int(older[-1].name.removeprefix(_PREFIX)) + 1 if older else 0]
     if dist.is_initialized():
@@ -46,14 +50,16 @@ def save(directory: Directory, **items: Any) -> None:
             shutil.rmtree(folder)
 
 
-def load(directory: Directory, **items: Any) -> dict[str, Any]:
+def load(directory: Directory, *, trusted: bool = False, **items: Any) -> dict[str, Any]:
     """Restore the named modules, optimizers and others in place, and return the plain values that were saved.
 
-    Each rank reads only its own classes. Checkpoints are unpickled, so load only those you trust.
+    Each rank reads only its own classes. A checkpoint that is damaged or does not fit raises `ValueError`, and
+    changes nothing. Objects other than tensors, numbers, strings and their containers can run code as they load,
+    so they need `trusted=True`.
     """
     from fastloss.distributed import storage
 
-    return storage.read(_latest(directory), items)
+    return storage.read(_latest(directory), items, checks.flag("trusted", trusted))
 
 
 def export_weight(directory: Directory, name: str = "head.weight") -> Tensor:

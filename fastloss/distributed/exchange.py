@@ -17,7 +17,7 @@ from fastloss.engine.operators import needs_grad
 Group: TypeAlias = "dist.ProcessGroup"
 _MOST_TENSORS = 4
 _DTYPES = (*checks.FLOATS, torch.int64)
-_host_groups: "WeakKeyDictionary[Group, Group]" = WeakKeyDictionary()
+_host_groups: "WeakKeyDictionary[Group, Any]" = WeakKeyDictionary()
 
 
 def check_group(group: object) -> None:
@@ -25,14 +25,19 @@ def check_group(group: object) -> None:
         raise TypeError(f"process_group must be a group that holds this rank, such as dist.group.WORLD, got {group!r}")
 
 
-def on_host(group: Group) -> Group:
-    """The same ranks on gloo, where a wait does not drain the GPU's queue."""
-    if "gloo" in dist.get_backend_config(group):
-        return group
+def gather_on_host(local: Tensor, group: Group) -> Tensor:
+    """[ranks, ...] of a CPU tensor. It travels over gloo, where a wait does not drain the GPU's queue."""
+    carrier = group if "gloo" in dist.get_backend_config(group) else _gloo_beside(group)
+    gathered = local.new_empty((group.size(), *local.shape))
+    carrier.allgather([list(gathered)], [local]).wait()
+    return gathered
+
+
+def _gloo_beside(group: Group) -> Any:
+    """Not from `new_group`, which numbers its groups: ranks outside this one would lose count, and hang in the next."""
     if group not in _host_groups:
-        ranks = dist.get_process_group_ranks(group)
-        partial = len(ranks) < dist.get_world_size()
-        _host_groups[group] = dist.new_group(ranks, backend="gloo", use_local_synchronization=partial)  # type: ignore[assignment]
+        store = dist.PrefixStore("fastloss", group.get_group_store())
+        _host_groups[group] = dist.ProcessGroupGloo(store, group.rank(), group.size(), dist.default_pg_timeout)
     return _host_groups[group]
 
 
@@ -119,12 +124,16 @@ def agree(group: Group, checked: Callable[[], Sequence[Tensor]]) -> tuple[Sequen
         described = [[len(t), needs_grad(t), t.shape[1:].numel(), 1 + _DTYPES.index(t.dtype)] for t in tensors]
         header[: 1 + len(tensors)] = torch.tensor([[1, 0, 0, 0], *described], device="cpu")
     finally:
-        headers = header.new_empty((group.size(), *header.shape))
-        dist.all_gather(list(headers), header, on_host(group))
-    table = headers.numpy()
+        table = gather_on_host(header, group).numpy()
     if not table[:, 0, 0].all():
         raise ValueError(f"rank {table[:, 0, 0].argmin()} of the process group was given bad input; see its error")
     if (table[..., 2:] != table[0, :, 2:]).any():
         raise ValueError("every rank must pass the same arguments, with the same widths and dtypes")
     columns = [table[:, 1 + place] for place in range(len(tensors))]
     return tensors, [Rows(group, column[:, 0].tolist(), bool(column[:, 1].any())) for column in columns]
+
+
+def whole_batch(group: Group, checked: Callable[[], Sequence[Tensor]]) -> tuple[list[Tensor], slice]:
+    """Every rank's rows of the tensors that `checked` returns, and where this rank's are among them."""
+    tensors, rows = agree(group, checked)
+    return [spread.gather(tensor) for tensor, spread in zip(tensors, rows, strict=True)], rows[0].own

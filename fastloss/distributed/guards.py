@@ -1,16 +1,26 @@
-"""Refusals for the tools that would take a rank's shard for a copy of everyone's weights."""
+"""Wrappers and trainers take a plain tensor to be the same on every rank. These stop or correct them.
 
-import inspect
-from collections.abc import Iterable
+Each is called from `named_modules`, through which a wrapper finds the tensors that it is about to take over.
+"""
+
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
+from torch import nn
 
+from fastloss import callers
 from fastloss.distributed.exchange import Group
 
-ADVICE = "holds different classes on each rank. Wrap the backbone alone, and call the head on its output"
+ADVICE = (
+    "holds different classes on each rank. In a loop of your own, wrap the backbone alone and call the head on its "
+    "output. Where the whole model is wrapped, build the head without process_group, and use FSDP2 with "
+    "fastloss.distributed.shard_classes"
+)
+FSDP1 = "FullyShardedDataParallel.__init__"
+_DDP = "DistributedDataParallel.__init__"
+_DDP_REDUCER = ["DistributedDataParallel._build_params_for_reducer"]
 
 
 class ShardNote(torch.Tensor):
@@ -31,16 +41,30 @@ class ShardNote(torch.Tensor):
         return self.clone().as_subclass(ShardNote)
 
 
-def refuse_ddp(names: Iterable[str], group: Group) -> None:
-    """Raise if DDP's constructor is listing these parameters: its next act is to overwrite them with rank 0's.
+def refuse_ddp(group: Group) -> None:
+    """Even with the head on its list to ignore: whatever saves a DDP model saves rank 0's."""
+    for frame in callers.named([_DDP]):
+        theirs = getattr(frame.f_locals["self"], "process_group", group)
+        if len(set(dist.get_process_group_ranks(group)) & set(dist.get_process_group_ranks(theirs))) > 1:
+            raise RuntimeError(f"DistributedDataParallel cannot wrap a sharded head, which {ADVICE}")
 
-    DDP gives a submodule no hook before that, so this looks up the stack.
-    """
-    frame = inspect.currentframe()
-    while frame is not None:
-        wrapper = frame.f_locals.get("self") if frame.f_code.co_name == "__init__" else None
-        if isinstance(wrapper, DistributedDataParallel) and hasattr(wrapper, "parameters_to_ignore"):
-            common = set(dist.get_process_group_ranks(group)) & set(dist.get_process_group_ranks(wrapper.process_group))
-            if len(common) > 1 and not wrapper.parameters_to_ignore.issuperset(names):
-                raise RuntimeError(f"DistributedDataParallel cannot wrap a sharded head, which {ADVICE}")
-        frame = frame.f_back
+
+def refuse_trainers() -> None:
+    """Lightning's, Hugging Face's and the first FSDP, none of which can save a plain shard."""
+    for frame in callers.named(["Trainer.fit", "Trainer.train", FSDP1]):
+        raise RuntimeError(f"{frame.f_code.co_qualname.split('.')[0]} cannot wrap a sharded head, which {ADVICE}")
+
+
+def hide_buffers_from_ddp(names: Iterable[str], prefix: str) -> None:
+    """It would overwrite them with rank 0's before each call."""
+    for frame in callers.named([_DDP]):
+        ignored: set[str] = getattr(frame.f_locals["self"], "parameters_to_ignore", set())
+        ignored.update(f"{prefix}.{name}".removeprefix(".") for name in names)
+
+
+def declare_sparse_to_ddp(parameters: dict[str, nn.Parameter], prefix: str) -> Iterator[tuple[str, nn.Module]]:
+    """DDP expects a sparse gradient only of an embedding's parameters, so it is shown one that holds these."""
+    if any(callers.named(_DDP_REDUCER)):
+        embedding = nn.Embedding(0, 0, sparse=True)
+        embedding._parameters = dict(parameters)
+        yield prefix, embedding

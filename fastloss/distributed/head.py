@@ -14,7 +14,7 @@ from torch import Tensor
 from fastloss import checks
 from fastloss.checks import Labels
 from fastloss.distributed.exchange import Group, agree, reduced, shared
-from fastloss.distributed.shards import Shard
+from fastloss.distributed.shards import Shard, local, split_of
 from fastloss.losses.head import HeadResult, HeadStats, Subset
 from fastloss.plans import BEST, LOWEST, OTHERS
 
@@ -51,11 +51,15 @@ def sharded_loss(
     group: Group,
 ) -> HeadResult:
     """Statistics, and losses that are not reduced, come back for this rank's rows."""
-    per_row = [name for name in ("margin", "m2", "m3") if isinstance(options.get(name), Tensor) and options[name].dim()]
+    if options.get("classes") is not None:
+        raise ValueError("classes= needs a head that is not sharded; use sample_rate")
+    per_row = [name for name in ("margin", "m2", "m3") if _is_per_row(options.get(name), x)]
 
     def checked() -> list[Tensor]:
         checks.embeddings("x", x)
         checks.vectors("W", weight, x, sub_centers=True)
+        if len(weight) != shard.size:
+            raise ValueError(f"weight must have {shard.size} rows, for {shard}, got {len(weight)}; build a new head")
         margins = [
             checks.number(name, options[name], x, checks.FINITE, per_row=True, learnable=True) for name in per_row
         ]
@@ -75,6 +79,29 @@ def sharded_loss(
     value, stats = result if isinstance(result, tuple) else (result, None)
     value = rows.keep_own(value) if value.dim() else value
     return value if stats is None else (value, HeadStats(*(field[rows.own] for field in stats)))
+
+
+def _is_per_row(margin: object, x: Tensor) -> bool:
+    """A parameter of shape [1] is one learned number, even where this rank has one row."""
+    if not isinstance(margin, Tensor) or not margin.dim():
+        return False
+    return margin.shape != (1,) or (x.shape[:1] == (1,) and not isinstance(margin, torch.nn.Parameter))
+
+
+@torch._disable_dynamo
+def over_mesh(function: Callable[..., HeadResult], x: Tensor, W: Tensor, labels: Labels, **options: Any) -> HeadResult:
+    """A head's function, for a `W` that is a DTensor."""
+    shard, group = split_of(W)
+    weight = local(W)
+    if options.get("bias") is not None:
+        if not checks.is_dtensor(options["bias"]) or split_of(options["bias"]) != (shard, group):
+            raise ValueError("bias must be a DTensor that is sharded as W is")
+        options["bias"] = local(options["bias"])
+
+    def loss(x: Tensor, labels: Tensor, options: dict[str, Any], subset: Subset) -> HeadResult:
+        return function(x, weight, labels, **options | {"classes": subset})
+
+    return sharded_loss(loss, x, weight, labels, options, shard, group)
 
 
 def spread_overflow(parameter: Tensor, group: Group) -> None:

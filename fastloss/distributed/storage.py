@@ -4,22 +4,29 @@ Keys are `module.parameter`, `optimizer.state.index.field`, `optimizer.param_gro
 and `values`. A sharded tensor is stored under its whole shape.
 """
 
+import copy
 import warnings
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
-from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+from torch.distributed.checkpoint.state_dict import set_model_state_dict
+from torch.utils._pytree import tree_leaves
 
-from fastloss.distributed.shards import Shard, sharded_parameters
+from fastloss import checks
+from fastloss.distributed import reader
+from fastloss.distributed.guards import ShardNote
+from fastloss.distributed.optimizers import check_state
+from fastloss.distributed.shards import PlainShard, Shard, split_state
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled", UserWarning)  # one process is a supported case
 _VALUES = "values"
-_AS_GIVEN = {"flatten_state_dict": False, "flatten_sharded_tensors": False}  # what is not a tensor is pickled whole
 
 
 class _Block(Tensor):
@@ -51,20 +58,14 @@ class _Block(Tensor):
         return self.local
 
 
-def _shard_of(tensor: Any) -> Shard | None:
-    if type(tensor) not in (Tensor, nn.Parameter):
-        return None
-    return next((shard for parameter, shard in sharded_parameters() if parameter.data_ptr() == tensor.data_ptr()), None)
+def _shard_of(parameter: Tensor) -> Shard | None:
+    return parameter.shard if isinstance(parameter, PlainShard) else None
 
 
-def _module_entries(name: str, state: dict[str, Any]) -> dict[str, Any]:
-    """A head's note of its own block is left out: it would not hold on another number of ranks."""
-    shards = {key: shard for key, value in state.items() if (shard := _shard_of(value)) is not None}
-    notes = {key.removesuffix("weight") + "shard" for key in shards}
+def _module_entries(name: str, module: nn.Module) -> dict[str, Any]:
+    state, shards = split_state(module)
     return {
-        f"{name}.{key}": _Block(value, shards[key]) if key in shards else value
-        for key, value in state.items()
-        if key not in notes
+        f"{name}.{key}": _Block(value, shards[key].shard) if key in shards else value for key, value in state.items()
     }
 
 
@@ -74,9 +75,10 @@ def _parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:
 
 def write(folder: Path, items: dict[str, Any]) -> None:
     flat: dict[str, Any] = {_VALUES: {}}
+    whole: dict[str, Any] = {}  # what is pickled as rank 0 has it
     for name, item in items.items():
         if isinstance(item, nn.Module):
-            flat |= _module_entries(name, get_model_state_dict(item))
+            flat |= _module_entries(name, item)
         elif isinstance(item, torch.optim.Optimizer):
             state, parameters = item.state_dict(), _parameters(item)
             flat[f"{name}.param_groups"] = state["param_groups"]
@@ -86,11 +88,46 @@ def write(folder: Path, items: dict[str, Any]) -> None:
                     split = shard is not None and isinstance(value, Tensor) and value.shape[:1] == (shard.size,)
                     flat[f"{name}.state.{index}.{field}"] = _Block(value, shard) if split and shard else value
         elif hasattr(item, "state_dict"):
-            flat[f"{name}.state_dict"] = item.state_dict()
+            flat[f"{name}.state_dict"] = whole[name] = item.state_dict()
         else:
-            flat[_VALUES][name] = item
+            flat[_VALUES][name] = whole[name] = item
+    _refuse_rows(whole)
     # What is not sharded may still differ between ranks, as a queue does, and must then all come from one.
-    dcp.save(flat, checkpoint_id=folder, planner=dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True, **_AS_GIVEN))
+    planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True, **reader.AS_GIVEN)
+    with reader.ordinary_errors(RuntimeError, f"save {folder}"), ExitStack() as restore:
+        restore.callback(torch.serialization.set_crc32_options, torch.serialization.get_crc32_options())
+        torch.serialization.set_crc32_options(True)  # loading finds damage by these
+        dcp.save(flat, checkpoint_id=folder, planner=planner)
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        (partial := folder / f"{reader.CHECKSUM}.tmp").write_text(reader.checksum(folder))
+        partial.rename(folder / reader.CHECKSUM)
+
+
+def _refuse_rows(whole: dict[str, Any]) -> None:
+    """A `state_dict` that was taken beforehand has lost which rows it holds. Rank 0's would be stored for all."""
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return
+    own = {name: [_fingerprint(leaf) for leaf in tree_leaves(item) if _has_rows(leaf)] for name, item in whole.items()}
+    ranks: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(ranks, own)
+    for name in sorted(set().union(*ranks)):
+        if any(rank.get(name) != own.get(name) or None in rank.get(name, ()) for rank in ranks):
+            raise ValueError(
+                f"{name} holds tensors that differ between ranks, and only rank 0's would be saved: "
+                "pass the module or the optimizer itself, not its state_dict"
+            )
+
+
+def _has_rows(value: object) -> bool:
+    """A rank's last loss or its generator's state has none, and may differ."""
+    return isinstance(value, ShardNote) or (isinstance(value, Tensor) and value.is_floating_point() and value.dim() > 0)
+
+
+def _fingerprint(tensor: Tensor) -> str | None:
+    """None for what is known to be a part."""
+    if isinstance(tensor, ShardNote | PlainShard) or checks.is_dtensor(tensor):
+        return None
+    return f"{tensor.shape} {tensor.detach().sum().item()} {tensor.detach().norm().item()}"
 
 
 def _room_for_module(name: str, entries: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
@@ -123,70 +160,70 @@ def _room_for(stored: Any, parameter: Tensor) -> Any:
     return torch.empty(stored.size, dtype=dtype, device="cpu")
 
 
-def read(folder: Path, items: dict[str, Any]) -> dict[str, Any]:
-    stored = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
-    flat: dict[str, Any] = {_VALUES: None}
+def _room_for_optimizer(name: str, optimizer: torch.optim.Optimizer, stored: dict[str, Any]) -> dict[str, Any]:
+    room: dict[str, Any] = {f"{name}.param_groups": None}
+    parameters = _parameters(optimizer)
+    for key in filter(lambda key: key.startswith(f"{name}.state."), stored):
+        if (index := int(key.split(".")[2])) >= len(parameters):
+            raise ValueError(f"{name} has {len(parameters)} parameters, fewer than the checkpoint's")
+        room[key] = _room_for(stored[key], parameters[index])
+    return room
+
+
+def _optimizer_state(name: str, flat: dict[str, Any]) -> dict[str, Any]:
+    state: dict[int, dict[str, Any]] = {}
+    for key in filter(lambda key: key.startswith(f"{name}.state."), flat):
+        _, _, number, field = key.split(".", 3)
+        state.setdefault(int(number), {})[field] = _rows(flat[key])
+    return {"state": state, "param_groups": flat[f"{name}.param_groups"]}
+
+
+def _rows(value: Any) -> Any:
+    return value.local if isinstance(value, _Block) else value
+
+
+def read(folder: Path, items: dict[str, Any], trusted: bool) -> dict[str, Any]:
+    """Modules' tensors are read in place, so they go last. All else is read aside, and can be put back."""
+    stored = reader.read_metadata(folder).state_dict_metadata
+    aside: dict[str, Any] = {_VALUES: None}
+    in_place: dict[str, Any] = {}
     items = {name: item for name, item in items.items() if item is not None}
-    modules = {name: get_model_state_dict(item) for name, item in items.items() if isinstance(item, nn.Module)}
+    modules = {name: _module_entries(name, item) for name, item in items.items() if isinstance(item, nn.Module)}
     for name, item in items.items():
         if name in modules:
-            flat |= _room_for_module(name, _module_entries(name, modules[name]), stored)
+            for key, value in _room_for_module(name, modules[name], stored).items():
+                (in_place if isinstance(value, Tensor) else aside)[key] = value
         elif isinstance(item, torch.optim.Optimizer):
-            flat[f"{name}.param_groups"], parameters = None, dict(enumerate(_parameters(item)))
-            for key in filter(lambda key: key.startswith(f"{name}.state."), stored):
-                if (index := int(key.split(".")[2])) not in parameters:
-                    raise ValueError(f"{name} has {len(parameters)} parameters, fewer than the checkpoint's")
-                flat[key] = _room_for(stored[key], parameters[index])
+            aside |= _room_for_optimizer(name, item, stored)
         elif hasattr(item, "load_state_dict"):
-            flat[f"{name}.state_dict"] = None
+            aside[f"{name}.state_dict"] = None
         else:
             raise TypeError(f"{name} must have a state_dict to be loaded in place; plain values are returned")
-    _check(flat, stored)
-    _check_optimizers(folder, {name: item for name, item in items.items() if isinstance(item, torch.optim.Optimizer)})
-    dcp.load(flat, checkpoint_id=folder, planner=dcp.DefaultLoadPlanner(**_AS_GIVEN))
+    reader.load_into(aside, folder, trusted=trusted)
 
-    flat = {key: value.local if isinstance(value, _Block) else value for key, value in flat.items()}
-    for name, item in items.items():
-        if name in modules:
-            set_model_state_dict(item, {key: flat.get(f"{name}.{key}", own) for key, own in modules[name].items()})
-        elif isinstance(item, torch.optim.Optimizer):
-            state: dict[int, dict[str, Any]] = {}
-            for key in filter(lambda key: key.startswith(f"{name}.state."), flat):
-                _, _, number, field = key.split(".", 3)
-                state.setdefault(int(number), {})[field] = flat[key]
-            item.load_state_dict({"state": state, "param_groups": flat[f"{name}.param_groups"]})
-        else:
-            item.load_state_dict(flat[f"{name}.state_dict"])
-    return flat[_VALUES]
-
-
-def _check(wanted: dict[str, Any], stored: dict[str, Any]) -> None:
-    """Before anything is overwritten."""
-    for key, value in wanted.items():
-        if key not in stored:
-            raise ValueError(f"the checkpoint has no {key!r}")
-        if isinstance(value, Tensor) and value.shape != stored[key].size:
-            raise ValueError(f"{key} has shape {list(value.shape)}, and the checkpoint's {list(stored[key].size)}")
-
-
-def _check_optimizers(folder: Path, optimizers: dict[str, torch.optim.Optimizer]) -> None:
-    """Flags may be missing: PyTorch adds them from release to release, and fills them in as it loads."""
-    saved: dict[str, Any] = {f"{name}.param_groups": None for name in optimizers}
-    dcp.load(saved, checkpoint_id=folder, planner=dcp.DefaultLoadPlanner(**_AS_GIVEN), no_dist=True)
-    for (name, optimizer), groups in zip(optimizers.items(), saved.values(), strict=True):
-        own, theirs = ([len(group["params"]) for group in side] for side in (optimizer.param_groups, groups))
-        if own != theirs:
-            raise ValueError(f"{name} has groups of {own} parameters, and the checkpoint's {theirs}")
-        for option, default in optimizer.defaults.items():
-            if default is not None and not isinstance(default, bool) and option not in groups[0]:
-                raise ValueError(f"the checkpoint's {name} has no {option!r}, which {type(optimizer).__name__} needs")
+    with ExitStack() as undo:
+        for name, item in items.items():
+            if isinstance(item, torch.optim.Optimizer):
+                check_state(name, item, state := _optimizer_state(name, aside))
+                undo.callback(item.load_state_dict, item.state_dict())
+                item.load_state_dict(state)
+            elif name not in modules:
+                undo.callback(item.load_state_dict, copy.deepcopy(item.state_dict()))
+                item.load_state_dict(aside[f"{name}.state_dict"])
+        reader.load_into(in_place, folder)
+        undo.pop_all()
+    loaded = aside | in_place
+    for name, entries in modules.items():
+        state = {key.removeprefix(f"{name}."): _rows(loaded.get(key, own)) for key, own in entries.items()}
+        set_model_state_dict(items[name], state)
+    return aside[_VALUES]
 
 
 def read_tensor(folder: Path, key: str) -> Tensor:
-    stored = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+    stored = reader.read_metadata(folder).state_dict_metadata
     if not isinstance(entry := stored.get(key), dcp.TensorStorageMetadata):
         weights = ", ".join(repr(name) for name in stored if name.endswith("weight"))
         raise ValueError(f"name must be a tensor of the checkpoint, got {key!r}; its weights are {weights}")
     whole = torch.empty(entry.size, dtype=entry.properties.dtype)
-    dcp.load({key: whole}, checkpoint_id=folder, no_dist=True)
+    reader.load_into({key: whole}, folder, no_dist=True)
     return whole

@@ -40,7 +40,7 @@ def _row_gradients(ctx: Any, saved: tuple[Tensor, ...], d_rows: Tensor | None, d
 
 
 def _per_row(*margins: Number) -> list[bool]:
-    return [getattr(margin, "ndim", 0) == 1 for margin in margins]
+    return [isinstance(margin, Tensor) and margin.dim() == 1 for margin in margins]
 
 
 def _margin_gradients(ctx: Any, gradient: Tensor, needs: tuple[bool, ...]) -> Gradients:

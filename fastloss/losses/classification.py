@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fastloss import checks
 from fastloss.checks import ANGLE, AT_LEAST_ONE, FINITE, NON_NEGATIVE, POSITIVE, Labels, Number
+from fastloss.distributed.head import over_mesh
 from fastloss.formulas import Formula, margins
 from fastloss.losses.head import Classes, Head, HeadResult, classify
 
@@ -35,6 +36,8 @@ def softmax(
     classes: Classes = None,
 ) -> HeadResult:
     """Cross-entropy of x @ W.T + bias."""
+    if checks.is_dtensor(W):
+        return over_mesh(softmax, **locals())
     check_inputs(x, W)
     if bias is not None:
         checks.floats("bias", bias)
@@ -59,6 +62,8 @@ def lsoftmax(
     classes: Classes = None,
 ) -> HeadResult:
     """L-Softmax: the target's angle is multiplied by `margin`, and nothing is normalised."""
+    if checks.is_dtensor(W):
+        return over_mesh(lsoftmax, **locals())
     check_inputs(x, W)
     head = _multiplicative_head(x, margin, blend, scale=None, normalize_weight=False)
     return classify(x, W, labels, head, reduction, ignore_index, label_smoothing, return_stats, classes)
@@ -79,6 +84,8 @@ def sphereface(
     classes: Classes = None,
 ) -> HeadResult:
     """A-Softmax: L-Softmax with normalised weights. `scale`, if given, replaces the norm of x."""
+    if checks.is_dtensor(W):
+        return over_mesh(sphereface, **locals())
     check_inputs(x, W)
     head = _multiplicative_head(x, margin, blend, None if scale is None else checked_scale(scale, x), True)
     return classify(x, W, labels, head, reduction, ignore_index, label_smoothing, return_stats, classes)
@@ -99,6 +106,8 @@ def cosface(
     classes: Classes = None,
 ) -> HeadResult:
     """CosFace: the target's logit is scale * (cos(theta) - margin). W may be [C, K, D]."""
+    if checks.is_dtensor(W):
+        return over_mesh(cosface, **locals())
     check_inputs(x, W, sub_centers=True)
     head = Head(
         checked_scale(scale, x),
@@ -126,6 +135,8 @@ def arcface(
     classes: Classes = None,
 ) -> HeadResult:
     """ArcFace: the target's logit is scale * cos(theta + margin), in radians. W may be [C, K, D]."""
+    if checks.is_dtensor(W):
+        return over_mesh(arcface, **locals())
     check_inputs(x, W, sub_centers=True)
     checks.choice("past_pi", past_pi, PAST_PI)
     head = Head(
@@ -160,6 +171,8 @@ def margin_softmax(
     classes: Classes = None,
 ) -> HeadResult:
     """The target's logit is scale * (cos(m1 theta + m2) - m3), or scale * psi(cos). W may be [C, K, D]."""
+    if checks.is_dtensor(W):
+        return over_mesh(margin_softmax, **locals())
     check_inputs(x, W, sub_centers=True)
     head = combined_head(x, m1, m2, m3, scale, psi, past_pi, easy_margin, straight_through)
     head = head._replace(filter_above=_checked_filter(filter_above))
@@ -186,8 +199,7 @@ def combined_head(
         _require_value(m1, 1.0, f"past_pi={past_pi!r} needs m1 = 1; use 'unfold', 'clip' or 'wrap'")
 
     if psi is not None:
-        if not callable(psi):
-            raise TypeError(f"psi must be a function of the target cosines, got {type(psi).__name__}")
+        checks.function("psi", psi)
         for value, neutral in ((m1, 1.0), (m2, 0.0), (m3, 0.0)):
             _require_value(value, neutral, "psi replaces the margins: leave m1 = 1, m2 = 0 and m3 = 0")
         margin: Formula = margins.no_margin

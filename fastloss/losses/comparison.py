@@ -54,11 +54,17 @@ class Triplets(NamedTuple):
     stats: bool = False
 
 
+class SharedRefs(NamedTuple):
+    """In place of a process group, says that every rank has all the refs already."""
+
+    group: exchange.Group
+
+
 class Refs(NamedTuple):
     vectors: Tensor | None = None
     labels: Labels | None = None
     self_index: Labels | None = None
-    process_group: "exchange.Group | None" = None
+    process_group: "exchange.Group | SharedRefs | None" = None
 
 
 def compare(
@@ -80,7 +86,8 @@ def _across_ranks(
     x: Tensor, labels: Labels, loss: Pooled | Triplets, reduction: str, ignore_index: int, refs: Refs, active: bool
 ) -> tuple[Tensor, Tensor]:
     """This rank's anchors against every rank's refs."""
-    group = cast(exchange.Group, refs.process_group)
+    given = refs.process_group
+    group = given.group if isinstance(given, SharedRefs) else cast(exchange.Group, given)
     exchange.check_group(group)
 
     def checked() -> list[Tensor]:
@@ -91,10 +98,16 @@ def _across_ranks(
         checks.self_index(own, len(vectors))
         return [own_labels, vectors, ref_labels.long(), own]
 
-    (own_labels, vectors, ref_labels, own), (_, rows, label_rows, _) = exchange.agree(group, checked)
-    gathered = rows.gather(vectors), label_rows.gather(ref_labels), torch.where(own < 0, own, own + rows.own.start)
+    if isinstance(given, SharedRefs):
+        own_labels, vectors, ref_labels, own = checked()
+    else:
+        (own_labels, vectors, ref_labels, own), (_, rows, label_rows, _) = exchange.agree(group, checked)
+        vectors, ref_labels = rows.gather(vectors), label_rows.gather(ref_labels)
+        own = torch.where(own < 0, own, own + rows.own.start)
     local = "none" if reduction == "none" else "sum"
-    value, terms, kinds = run(x, own_labels, loss, local, ignore_index, *gathered, active=active, details=True)
+    value, terms, kinds = run(
+        x, own_labels, loss, local, ignore_index, vectors, ref_labels, own, active=active, details=True
+    )
     if reduction != "none":
         value = exchange.summed(value, group)
     if reduction == "mean":

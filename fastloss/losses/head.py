@@ -19,10 +19,16 @@ from fastloss.plans import COS, HeadPlan, LossPlan
 
 
 class HeadStats(NamedTuple):
-    """By-products of a classification loss. Neither carries a gradient."""
+    """What a classification loss returns beside its value with `return_stats=True`. Neither field has a gradient.
 
-    predicted: Tensor  # [B], the top class without the margin; -1 for an ignored row
-    target_cos: Tensor  # [B]; 0 for an ignored row
+    Attributes:
+        predicted: [B], each row's top class without the margin, or -1 for an ignored row. A step that samples looks
+            among the sampled classes only, so its accuracy is higher than the accuracy over all classes.
+        target_cos: [B], each row's cosine to its own class, or 0 for an ignored row.
+    """
+
+    predicted: Tensor
+    target_cos: Tensor
 
 
 HeadResult = Tensor | tuple[Tensor, HeadStats]

@@ -5,9 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fastloss import checks
+from fastloss import capture, checks
 from fastloss.checks import Labels, Number
 from fastloss.engine.head import head_rows
+from fastloss.formulas.geometry import divisor
 from fastloss.formulas.objectives import target_logit
 from fastloss.losses.classification import check_inputs, combined_head
 from fastloss.losses.head import Head, Subset, finish, plan_head
@@ -19,7 +20,7 @@ def similarity(a: Tensor, b: Tensor | None = None) -> Tensor:
     checks.embeddings("a", a)
     b = a if b is None else b
     checks.vectors("b", b, a, at_least=0)
-    if not b.shape[0]:
+    if not capture.exporting() and not b.shape[0]:
         return (a @ b.T).to(torch.promote_types(a.dtype, torch.float32))
     return plain_logits(a, b, Head(1.0))
 
@@ -56,14 +57,27 @@ def margin_logits(
 
 def plain_logits(x: Tensor, weight: Tensor, head: Head) -> Tensor:
     """The head's [B, C] logits without its margin."""
-    logits = _matrix(x, weight, head, None)[0]
+    logits = _exportable(x, weight, head) if capture.exporting() else _matrix(x, weight, head, None)[0]
     return logits if head.bias is None else logits + head.bias
+
+
+def _exportable(x: Tensor, weight: Tensor, head: Head) -> Tensor:
+    """In standard operators, for runtimes that lack fastloss's."""
+    exact = torch.promote_types(torch.promote_types(x.dtype, weight.dtype), torch.float32)
+    x, rows = x.to(exact), weight.flatten(0, -2).to(exact)
+    if head.scale is not None:
+        x = x * (head.scale / divisor(x.norm(dim=1, keepdim=True)))
+    if head.normalize_weight:
+        rows = rows / divisor(rows.norm(dim=1, keepdim=True))
+    return _best_sub_center(torch.nn.functional.linear(x, rows), weight)
+
+
+def _best_sub_center(logits: Tensor, weight: Tensor) -> Tensor:
+    return logits.unflatten(1, weight.shape[:2]).max(2).values if weight.dim() == 3 else logits
 
 
 def _matrix(x: Tensor, weight: Tensor, head: Head, columns: Tensor | None) -> tuple[Tensor, Tensor, str]:
     flat, head = weight.flatten(0, -2), head._replace(bias=None)
     plan = plan_head(x, flat, head, Subset(), ignore_index=-1, smooth=False, stats=False, matrix=True)
     rows, logits, _ = head_rows(x, flat, None, 1.0 if head.scale is None else head.scale, columns, None, plan)
-    if weight.dim() == 3:
-        logits = logits.unflatten(1, weight.shape[:2]).max(2).values
-    return logits, rows, plan.backend
+    return _best_sub_center(logits, weight), rows, plan.backend

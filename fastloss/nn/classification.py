@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from fastloss import checks
-from fastloss.checks import ANGLE, AT_LEAST_ONE, FINITE, NON_NEGATIVE, POSITIVE, Checked, Labels
+from fastloss.checks import ANGLE, AT_LEAST_ONE, FINITE, NON_NEGATIVE, POSITIVE, Checked, Labels, Number
+from fastloss.distributed.shards import local
 from fastloss.losses import classification
 from fastloss.losses.head import Head, HeadResult
 from fastloss.nn.head import ClassificationHead
-from fastloss.nn.options import advances
+from fastloss.nn.recomputation import Call
 
 _ANGULAR_CHOICES = {**ClassificationHead.choices, "past_pi": classification.PAST_PI}
 
@@ -32,16 +33,16 @@ class Softmax(ClassificationHead):
         super().__init__(num_classes, embedding_size, **options)
         self.register_parameter("bias", nn.Parameter(self.weight.new_empty(len(self.weight))) if bias else None)
         if self.bias is not None:
-            self._draw(self.bias)
+            self._reset("bias")
 
-    def _initialize(self, parameter: Tensor, generator: torch.Generator | None) -> None:
-        _as_linear(parameter, self.embedding_size, generator)
+    def _draw(self, rows: Tensor, generator: torch.Generator | None) -> None:
+        _as_linear(rows, self.embedding_size, generator)
 
-    def _loss(self, x: Tensor, labels: Labels, options: dict[str, Any]) -> HeadResult:
-        return classification.softmax(x, self.weight, labels, self.bias, **options)
+    def _loss(self, call: Call, x: Tensor, labels: Labels, options: dict[str, Any]) -> HeadResult:
+        return classification.softmax(x, local(self.weight), labels, local(self.bias), **options)
 
     def _plain_head(self, x: Tensor) -> Head:
-        return Head(None, normalize_weight=False, bias=self.bias)
+        return Head(None, normalize_weight=False, bias=local(self.bias))
 
 
 class _AnnealedHead(ClassificationHead):
@@ -53,6 +54,7 @@ class _AnnealedHead(ClassificationHead):
         "blend_start": NON_NEGATIVE,
         "blend_decay": NON_NEGATIVE,
     }
+    optional = ("blend_start", "scale")
     step: Tensor
 
     def __init__(
@@ -66,31 +68,30 @@ class _AnnealedHead(ClassificationHead):
     ) -> None:
         super().__init__(num_classes, embedding_size, **options)
         self.blend_start, self.blend_decay = blend_start, blend_decay
-        self.register_buffer("step", self.weight.new_zeros((), dtype=torch.int64))
+        self.register_buffer("step", torch.zeros((), dtype=torch.int64, device=self.weight.device))
 
-    def reset_parameters(self) -> None:
-        super().reset_parameters()
-        if "step" in self._buffers:
+    def _reset(self, name: str) -> None:
+        if name == "step":
             self.step.zero_()
+        else:
+            super()._reset(name)
 
-    def _loss(self, x: Tensor, labels: Labels, options: dict[str, Any]) -> HeadResult:
-        if self._option("blend_start") is None:
-            return super()._loss(x, labels, options)
-        start, decay, floor = (
-            checks.number(name, value, x, NON_NEGATIVE)
-            for name, value in (
-                ("blend_start", self._option("blend_start")),
-                ("blend_decay", self._option("blend_decay")),
-                ("blend", options["blend"]),
-            )
-        )
-        advance = advances(self)
-        step = self.step - 1 if self.training and not advance else self.step
-        options["blend"] = Checked((start / (1 + decay * step)).clamp(min=floor))
-        result = super()._loss(x, labels, options)
-        if advance:
+    def _loss(self, call: Call, x: Tensor, labels: Labels, options: dict[str, Any]) -> HeadResult:
+        blend = call.once("blend", lambda: self._annealed(call, x, options["blend"]))
+        if blend is None:
+            return super()._loss(call, x, labels, options)
+        result = super()._loss(call, x, labels, options | {"blend": Checked(blend, NON_NEGATIVE)})
+        if call.advances:
             self.step.add_(1)
         return result
+
+    def _annealed(self, call: Call, x: Tensor, floor: Number) -> Tensor | None:
+        if self._option("blend_start") is None:
+            return None
+        start = checks.number("blend_start", self._option("blend_start"), x, NON_NEGATIVE)
+        decay = checks.number("blend_decay", self._option("blend_decay"), x, NON_NEGATIVE)
+        step = call.read(self.step).to(torch.promote_types(x.dtype, torch.float32))
+        return (start / (1 + decay * step)).clamp(min=checks.number("blend", floor, x, NON_NEGATIVE))
 
 
 class LSoftmax(_AnnealedHead):
@@ -98,8 +99,8 @@ class LSoftmax(_AnnealedHead):
 
     function = classification.lsoftmax
 
-    def _initialize(self, parameter: Tensor, generator: torch.Generator | None) -> None:
-        _as_linear(parameter, self.embedding_size, generator)
+    def _draw(self, rows: Tensor, generator: torch.Generator | None) -> None:
+        _as_linear(rows, self.embedding_size, generator)
 
     def _plain_head(self, x: Tensor) -> Head:
         return Head(None, normalize_weight=False)
@@ -133,6 +134,7 @@ class MarginSoftmax(ClassificationHead):
     """`fastloss.margin_softmax`."""
 
     function = classification.margin_softmax
+    optional = ("past_pi",)
     live_options = {"m1": POSITIVE, "m2": ANGLE, "m3": FINITE, "scale": POSITIVE}
     choices = _ANGULAR_CHOICES
     takes_sub_centers = True

@@ -1,19 +1,19 @@
 """The base of the classification modules."""
 
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from fastloss import checks, sampling
 from fastloss.checks import Labels, Rule
-from fastloss.distributed.exchange import Group, on_host
-from fastloss.distributed.head import sharded_loss
+from fastloss.distributed.exchange import Group, gather_on_host
+from fastloss.distributed.shards import local
 from fastloss.losses.classification import check_inputs, checked_scale
 from fastloss.losses.head import Head, HeadResult, Subset
 from fastloss.losses.matrices import plain_logits
-from fastloss.nn.options import advances
+from fastloss.nn.recomputation import Call
 from fastloss.nn.sharded import ShardedLoss
 
 SAMPLE_RATE = Rule("above 0 and at most 1", lambda rate: 0 < rate <= 1)
@@ -41,89 +41,107 @@ class ClassificationHead(ShardedLoss):
         process_group: "Group | None" = None,
         **options: Any,
     ) -> None:
-        super().__init__(num_classes, embedding_size, process_group)
-        self.sub_centers = checks.integer("sub_centers", sub_centers, at_least=1)
-        if sub_centers > 1 and not self.takes_sub_centers:
+        if checks.integer("sub_centers", sub_centers, at_least=1) > 1 and not self.takes_sub_centers:
             raise ValueError(f"sub_centers needs CosFace, ArcFace or MarginSoftmax, got {type(self).__name__}")
-        self.sparse_grad = checks.flag("sparse_grad", sparse_grad)
-        self._create_weight((self.shard.size,) if sub_centers == 1 else (self.shard.size, sub_centers), options)
+        super().__init__(num_classes, (sub_centers,) if sub_centers > 1 else (), embedding_size, process_group, options)
+        self.sparse_grad = sparse_grad
         self.register_buffer("sampler_state", None)
         self.reset_parameters()
         self.sample_rate = sample_rate
 
+    @property
+    def sub_centers(self) -> int:
+        return self.weight.shape[1] if self.weight.dim() == 3 else 1
+
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "sample_rate" and checks.constant(name, value, SAMPLE_RATE) < 1 and self.sampler_state is None:
-            self._seed_sampler()
+        starts = name == "sample_rate" and checks.constant(name, value, SAMPLE_RATE) < 1 and self.sampler_state is None
         super().__setattr__(name, value)
+        if starts:
+            self._reset("sampler_state")
 
-    def reset_parameters(self) -> None:
-        super().reset_parameters()
-        if self.sampler_state is not None:
-            self._seed_sampler()
-
-    def _seed_sampler(self) -> None:
-        state = sampling.new_state()
-        if self.process_group is not None:  # one state for all ranks can be resumed on any number of them
-            dist.broadcast(state, group=on_host(self.process_group), group_src=0)
+    def _reset(self, name: str) -> None:
+        if name != "sampler_state":
+            return super()._reset(name)
+        state, group = sampling.new_state(), self._group()
+        if group is not None:  # one state for all ranks can be resumed on any number of them
+            state = gather_on_host(state, group)[0].clone()
         self.sampler_state = state.to(self.weight.device)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """A head that samples and one that does not load each other's state."""
+        key = f"{prefix}sampler_state"
         if self.sampler_state is None:
-            state_dict.pop(f"{prefix}sampler_state", None)
-        else:
-            state_dict.setdefault(f"{prefix}sampler_state", self.sampler_state)
+            state_dict.pop(key, None)
+        elif key not in state_dict:
+            weight = state_dict.get(f"{prefix}weight", self.weight)
+            state_dict[key] = (
+                sampling.new_state().to(weight.device) if self.sampler_state.is_meta else self.sampler_state
+            )
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def forward(self, x: Tensor, labels: Labels, **overrides: Any) -> HeadResult:
-        options = self._options(overrides)
-        if options.get("classes") is not None:
-            if self.sparse_grad or self.process_group is not None:
-                raise ValueError("classes= needs a head without sparse_grad and process_group; use sample_rate")
-            return self._loss(x, labels, options)
-        if self.process_group is None:
-            return self._sampled_loss(x, labels, options, Subset())
-        self._share_overflows(self.process_group)
-        return sharded_loss(self._sampled_loss, x, self.weight, labels, options, self.shard, self.process_group)
+        """The loss, and with `return_stats` its statistics. A step that samples finds both among the sampled
+        classes only, so its accuracy is higher than that over all classes, which `eval()` gives."""
+        if self.process_group is not None or checks.is_dtensor(self.weight):
+            return self._sharded_forward(x, labels, overrides)
+        call = Call(self)
+        options = self._options(call, overrides)
+        if options.get("classes") is None:
+            return self._sampled_loss(call, x, labels, options, Subset())
+        if self.sparse_grad or (call.training and self.sample_rate < 1):
+            raise ValueError("classes= names the classes itself, so it needs a head without sample_rate or sparse_grad")
+        return self._loss(call, x, labels, options)
 
-    def _sampled_loss(self, x: Tensor, labels: Labels, options: dict[str, Any], subset: Subset) -> HeadResult:
-        samples, ids = self.training and self.sample_rate < 1, None
-        if samples:
-            check_inputs(x, self.weight, sub_centers=True)
-            labels = checks.labels("labels", labels, x)
-            ids = self._sample(labels, options["ignore_index"], repeated=not advances(self))
-        sparse = self.sparse_grad and torch.is_grad_enabled()
+    @torch._disable_dynamo
+    def _sharded_forward(self, x: Tensor, labels: Labels, overrides: dict[str, Any]) -> HeadResult:
+        call = Call(self)
+        return self._across_ranks(partial(self._sampled_loss, call), x, labels, self._options(call, overrides))
+
+    def _sampled_loss(
+        self, call: Call, x: Tensor, labels: Labels, options: dict[str, Any], subset: Subset
+    ) -> HeadResult:
+        ids = call.once("classes", lambda: self._draw_classes(call, x, labels, options["ignore_index"]))
+        advances, sparse = call.advances and ids is not None, self.sparse_grad and torch.is_grad_enabled()
         if sparse and ids is None:
             ids = torch.arange(self.shard.size, device=self.weight.device)
-        elif sparse and ids is not None and ids.shape[0] > self._wanted():
-            ids = ids[ids >= 0]
-        result = self._loss(x, labels, options | {"classes": subset._replace(ids=ids, sparse_grad=sparse)})
-        if samples and advances(self):
+        result = self._loss(call, x, labels, options | {"classes": subset._replace(ids=ids, sparse_grad=sparse)})
+        if advances:
             self.sampler_state[1].add_(1)  # type: ignore[index]
         return result
+
+    def _draw_classes(self, call: Call, x: Tensor, labels: Labels, ignore_index: int) -> Tensor | None:
+        if not call.training or self.sample_rate == 1:
+            return None
+        checks.embeddings("x", x)
+        assert self.sampler_state is not None
+        checks.same_device("W", self.weight, x)
+        ids = self._sample(checks.labels("labels", labels, x), call.read(self.sampler_state), ignore_index)
+        return ids[ids >= 0] if self.sparse_grad and ids.shape[0] > self._wanted() else ids
 
     def _wanted(self) -> int:
         return max(int(self.sample_rate * self.shard.size), 1)
 
-    def _sample(self, labels: Tensor, ignore_index: int, repeated: bool = False) -> Tensor:
-        state = self.sampler_state
-        assert state is not None
-        state = state - torch.arange(2, device=state.device) if repeated else state
-        return sampling.sample_classes(labels.long(), state, ignore_index, *self.shard[:2], self._wanted())
+    def _sample(self, labels: Tensor, state: Tensor, ignore_index: int) -> Tensor:
+        first, size, _ = self.shard
+        return sampling.sample_classes(labels.long(), state, ignore_index, first, size, self._wanted())
 
     def sampled_classes(self, labels: Labels) -> Tensor:
-        """The rows of `weight` that the next training step will use for these labels (all ranks'), padded with -1."""
-        if self.sample_rate == 1:
+        """This rank's rows that the next training step will use for these labels (all ranks'), padded with -1."""
+        if self.sample_rate == 1 or self.sampler_state is None:
             return torch.arange(self.shard.size, device=self.weight.device)
-        return self._sample(checks.integers("labels", labels, self.weight).flatten(), self._option("ignore_index"))
+        labels = checks.integers("labels", labels, self.weight).flatten()
+        return self._sample(labels, self.sampler_state, self._option("ignore_index"))
 
-    def _loss(self, x: Tensor, labels: Labels, options: dict[str, Any]) -> HeadResult:
-        return type(self).function(x, self.weight, labels, **options)
+    def _loss(self, call: Call, x: Tensor, labels: Labels, options: dict[str, Any]) -> HeadResult:
+        return type(self).function(x, local(self.weight), labels, **options)
 
     def logits(self, x: Tensor) -> Tensor:
         """[B, C] scores without the margin. A sharded head gives those of this rank's classes."""
-        check_inputs(x, self.weight, sub_centers=True)
-        return plain_logits(x, self.weight, self._plain_head(x))
+        if self._gathered_by_fsdp and checks.is_dtensor(self.weight):
+            raise RuntimeError("FSDP2 has left only some classes on this rank: call logits inside the model's forward")
+        weight = local(self.weight)
+        check_inputs(x, weight, sub_centers=True)
+        return plain_logits(x, weight, self._plain_head(x))
 
     def _plain_head(self, x: Tensor) -> Head:
         scale = self._option("scale")
@@ -136,4 +154,4 @@ class ClassificationHead(ShardedLoss):
             "sparse_grad": self.sparse_grad,
         }
         options = [f"{name}={getattr(self, name)}" for name, differs in shown.items() if differs]
-        return ", ".join([super().extra_repr(), *options, *[str(self.shard)] * self._is_split])
+        return ", ".join([super().extra_repr(), *options, *[str(self._block)] * (self._block is not None)])

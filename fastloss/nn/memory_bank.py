@@ -1,21 +1,32 @@
 """A queue of past embeddings for a pair loss."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fastloss import checks
 from fastloss.checks import Labels
-from fastloss.losses.comparison import TripletResult
-from fastloss.nn.options import advances
+from fastloss.distributed import guards
+from fastloss.distributed.exchange import Group, check_group, whole_batch
+from fastloss.losses.comparison import SharedRefs, TripletResult
+from fastloss.nn.options import SharesGroup
 from fastloss.nn.pairs import PairLoss
+from fastloss.nn.recomputation import Call
+from fastloss.nn.resettable import Resettable
 
 
-class MemoryBank(nn.Module):
-    """Compares each batch with the last `size` embeddings, its own among them, which carry no gradient.
+class MemoryBank(Resettable, SharesGroup):
+    """Compares each batch with the last `size` embeddings, its own among them, which carry no gradient
+    (Wang et al., Cross-Batch Memory, CVPR 2020).
 
-    In `eval()` the queue stays as it is. It takes its width from the first batch, and follows the batches' device.
+    Each rank keeps its own queue. With a `process_group`, here or on the loss, all keep one queue of every rank's
+    rows, and return the whole batch's loss. In `eval()` the queue stays as it is. Without `embedding_size` it takes
+    its width from the first batch. It follows the batches' device.
+
+    >>> bank = fastloss.nn.MemoryBank(fastloss.nn.MultiSimilarity(), size=1000)
+    >>> loss = bank(torch.randn(8, 64), torch.arange(8) % 4)
     """
 
     embeddings: Tensor
@@ -23,51 +34,84 @@ class MemoryBank(nn.Module):
     filled: Tensor
     position: Tensor
 
-    def __init__(self, loss: PairLoss, size: int) -> None:
+    def __init__(
+        self, loss: PairLoss, size: int, *, embedding_size: int | None = None, process_group: "Group | None" = None
+    ) -> None:
         super().__init__()
-        if not isinstance(loss, PairLoss):
-            raise TypeError(f"loss must be one of fastloss.nn's pair losses, got {type(loss).__name__}")
-        if loss.process_group is not None:
-            raise ValueError("a MemoryBank keeps a queue on each rank, so its loss must have no process_group")
-        self.loss, self.size = loss, checks.integer("size", size, at_least=1)
-        self.register_buffer("embeddings", torch.zeros(size, 0))
+        self.loss, self.process_group = loss, process_group
+        size = checks.integer("size", size, at_least=1)
+        width = 0 if embedding_size is None else checks.integer("embedding_size", embedding_size, at_least=1)
+        self.register_buffer("embeddings", torch.zeros(size, width, dtype=torch.float32))
         self.register_buffer("labels", torch.zeros(size, dtype=torch.int64))
         self.register_buffer("filled", torch.zeros(size, dtype=torch.bool))
         self.register_buffer("position", torch.zeros((), dtype=torch.int64))
+        self._note_meta()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "loss" and not isinstance(value, PairLoss):
+            raise TypeError(f"loss must be one of fastloss.nn's pair losses, got {type(value).__name__}")
+        if name == "process_group" and value is not None:
+            check_group(value)
+        super().__setattr__(name, value)
+
+    @property
+    def size(self) -> int:
+        return self.embeddings.shape[0]
+
+    def _reset(self, name: str) -> None:
+        getattr(self, name).zero_()
 
     def reset(self) -> None:
         """Empty the queue."""
-        self.filled.zero_()
-        self.position.zero_()
+        self.reset_parameters()
+
+    def named_modules(self, memo: Any = None, prefix: str = "", remove_duplicate: bool = True) -> Iterator[Any]:
+        guards.hide_buffers_from_ddp(self._buffers, prefix)
+        return super().named_modules(memo, prefix, remove_duplicate)
 
     def forward(self, x: Tensor, labels: Labels) -> TripletResult:
-        checks.embeddings("x", x)
-        labels, (batch, features) = checks.labels("labels", labels, x).long(), x.shape
-        if batch > self.size:
-            raise ValueError(f"x must have at most the bank's size, {self.size} rows, got {batch}")
+        group: Any = self.process_group or self.loss.process_group
+        return self._step(x, labels, None) if group is None else self._step_together(x, labels, group)
+
+    @torch._disable_dynamo
+    def _step_together(self, x: Tensor, labels: Labels, group: Group) -> TripletResult:
+        return self._step(x, labels, group)
+
+    def _step(self, x: Tensor, labels: Labels, group: "Group | None") -> TripletResult:
+        def checked() -> list[Tensor]:
+            checks.embeddings("x", x)
+            return [x.detach(), checks.labels("labels", labels, x).long()]
+
+        call = Call(self)
+        (rows, row_labels), own = (checked(), slice(None)) if group is None else whole_batch(group, checked)
+        refs, ref_labels, slots = call.once("queue", lambda: self._queue_with(call, rows, row_labels))
+        shared = None if group is None else SharedRefs(group)
+        result = self.loss(
+            x, row_labels[own], refs=refs, ref_labels=ref_labels, self_index=slots[own], process_group=shared
+        )
+        if call.advances:  # only now, so that a call that raises changes nothing
+            rows = rows.to(self.embeddings.dtype)
+            usable = rows.isfinite().all(1) & (row_labels != self.loss.ignore_index)  # an overflow must not linger
+            for old, new in ((self.embeddings, rows), (self.labels, row_labels), (self.filled, usable)):
+                old.index_copy_(0, slots, new)
+            self.position.add_(rows.shape[0]).remainder_(self.size)
+        return result
+
+    def _queue_with(self, call: Call, x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """A copy of the queue's rows and labels with this batch written in, and where it went."""
+        (batch, features), size = x.shape, self.size
+        if batch > size:
+            raise ValueError(f"x must have at most the bank's size, {size} rows, got {batch}")
         if not self.embeddings.shape[1] or self.embeddings.device != x.device:
             with torch.inference_mode(False):  # a first batch in validation must not freeze the buffers
                 if not self.embeddings.shape[1]:
-                    self.embeddings = x.new_zeros(
-                        (self.size, features), dtype=torch.promote_types(x.dtype, torch.float32)
-                    )
+                    self.embeddings = x.new_zeros((size, features), dtype=torch.promote_types(x.dtype, torch.float32))
                 for name in ("embeddings", "labels", "filled", "position"):
                     setattr(self, name, getattr(self, name).to(x.device))
         checks.vectors("the bank's queue", self.embeddings, x)
-
-        advance = advances(self)
-        first = self.position - batch if self.training and not advance else self.position
-        slots = (first + torch.arange(batch, device=x.device)) % self.size
-        rows, ignore_index = x.detach().to(self.embeddings.dtype), self.loss.ignore_index
-        usable = rows.isfinite().all(1) & (labels != ignore_index)  # one overflow must not spoil later steps
-        refs = self.embeddings.index_copy(0, slots, rows)
-        ref_labels = torch.where(self.filled, self.labels, ignore_index).index_copy_(0, slots, labels)
-        result = self.loss(x, labels, refs=refs, ref_labels=ref_labels, self_index=slots)
-        if advance:  # only now, so that a call that raises changes nothing
-            for old, new in ((self.embeddings, rows), (self.labels, labels), (self.filled, usable)):
-                old.index_copy_(0, slots, new)
-            self.position.add_(batch).remainder_(self.size)
-        return result
+        slots = (call.read(self.position) + torch.arange(batch, device=x.device)) % size
+        ref_labels = torch.where(self.filled, self.labels, self.loss.ignore_index).index_copy_(0, slots, labels)
+        return self.embeddings.index_copy(0, slots, x.to(self.embeddings.dtype)), ref_labels, slots
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         saved = state_dict.get(f"{prefix}embeddings")

@@ -8,6 +8,7 @@ from fastloss.checks import FINITE, NON_NEGATIVE, POSITIVE, Labels
 from fastloss.losses import pairs
 from fastloss.losses.comparison import TripletResult
 from fastloss.nn.options import LossModule
+from fastloss.nn.recomputation import Call
 
 
 class PairLoss(LossModule):
@@ -22,21 +23,21 @@ class PairLoss(LossModule):
         self._set_options(options)
 
     def forward(self, x: Tensor, labels: Labels, **overrides: Any) -> TripletResult:
-        return type(self).function(x, labels, **self._options(overrides))
+        return type(self).function(x, labels, **self._options(Call(self), overrides))
 
 
 class Contrastive(PairLoss):
     """`fastloss.contrastive`."""
 
     function = pairs.contrastive
-    numbers = {"margin": NON_NEGATIVE}
+    live_options = {"margin": NON_NEGATIVE}
 
 
 class Triplet(PairLoss):
     """`fastloss.triplet`."""
 
     function = pairs.triplet
-    numbers = {"margin": FINITE}
+    live_options = {"margin": FINITE}
     choices = {"reduction": pairs.TRIPLET_REDUCTIONS, "mining": pairs.MINING, "distance": pairs.DISTANCES}
 
 
@@ -44,18 +45,19 @@ class NPair(PairLoss):
     """`fastloss.npair`."""
 
     function = pairs.npair
-    numbers = {"scale": POSITIVE}
+    live_options = {"scale": POSITIVE}
 
 
 class MultiSimilarity(PairLoss):
     """`fastloss.multi_similarity`."""
 
     function = pairs.multi_similarity
-    numbers = {"alpha": POSITIVE, "beta": POSITIVE, "base": FINITE, "epsilon": FINITE}
+    live_options = {"alpha": POSITIVE, "beta": POSITIVE, "base": FINITE, "epsilon": FINITE}
+    optional = ("epsilon",)
 
 
 class Circle(PairLoss):
     """`fastloss.circle`."""
 
     function = pairs.circle
-    numbers = {"margin": FINITE, "gamma": POSITIVE}
+    live_options = {"margin": FINITE, "gamma": POSITIVE}

@@ -4,20 +4,21 @@ from typing import Any
 
 from torch import Tensor
 
+from fastloss import checks
 from fastloss.checks import FINITE, POSITIVE, Labels
 from fastloss.losses import proxies
 from fastloss.losses.matrices import similarity
+from fastloss.nn.recomputation import Call
 from fastloss.nn.weighted import WeightedLoss
 
 
 class _ProxyLoss(WeightedLoss):
     def __init__(self, num_classes: int, embedding_size: int, **options: Any) -> None:
-        super().__init__(num_classes, embedding_size)
-        self._create_weight((num_classes,), options)
+        super().__init__((checks.integer("num_classes", num_classes, at_least=1),), embedding_size, options)
         self.reset_parameters()
 
     def forward(self, x: Tensor, labels: Labels, **overrides: Any) -> Tensor:
-        return type(self).function(x, self.weight, labels, **self._options(overrides))
+        return type(self).function(x, self.weight, labels, **self._options(Call(self), overrides))
 
     def logits(self, x: Tensor) -> Tensor:
         """[B, C] cosines to the proxies."""

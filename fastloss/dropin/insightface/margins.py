@@ -3,16 +3,19 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+
+from fastloss.capture import Capturable
 
 
-class Margin(nn.Module):
+class Margin(Capturable):
     def options(self) -> dict[str, Any]:
         """As `fastloss.margin_softmax` takes them."""
         raise NotImplementedError
 
     def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
         """A label of -1 marks a row whose class is on another rank."""
+        self._note_capture()
         options, labels = self.options(), labels.view(-1, 1)
         columns = labels.clamp(min=0)
         own = logits.gather(1, columns)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 import fastloss
 from fastloss import checks, sampling
-from fastloss.distributed.head import sharded_loss
+from fastloss.distributed.shards import local
 from fastloss.dropin import NO_LABEL
 from fastloss.dropin.insightface.margins import Margin
 from fastloss.losses.head import Head, HeadResult, Subset, finish
@@ -21,6 +21,7 @@ class PartialFC_V2(ShardedLoss):
     """A margin that is not one of this package's gets the whole matrix of cosines, as it expects."""
 
     _version = 2
+    _sampled: Tensor
 
     def __init__(
         self,
@@ -33,12 +34,39 @@ class PartialFC_V2(ShardedLoss):
         if not callable(margin_loss):
             raise TypeError(f"margin_loss must be callable, got {type(margin_loss).__name__}")
         self.rank, self.world_size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        super().__init__(num_classes, embedding_size, dist.group.WORLD if self.world_size > 1 else None)
-        self.class_start, self.num_local, _ = self.shard
-        self.sample_rate, self.fp16 = checks.constant("sample_rate", sample_rate, checks.POSITIVE), fp16
-        self.num_sample = int(sample_rate * self.num_local)
-        self.weight = nn.Parameter(torch.normal(0, 0.01, (self.num_local, embedding_size)))
-        self.margin_softmax = margin_loss
+        super().__init__(num_classes, (), embedding_size, dist.group.WORLD if self.world_size > 1 else None, {})
+        self.sample_rate, self.fp16, self.margin_softmax = sample_rate, fp16, margin_loss
+        self.reset_parameters()
+
+    def _set_options(self, options: dict[str, Any]) -> None:
+        """Its options are its margin's."""
+
+    def _generator(self) -> None:
+        """insightface draws from the global generator, which its script seeds for each rank."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "num_sample":
+            name, value = "sample_rate", (checks.integer(name, value, at_least=0) + 0.5) / self.num_local
+        if name == "sample_rate":
+            checks.constant(name, value, checks.POSITIVE)
+        super().__setattr__(name, value)
+
+    @property
+    def class_start(self) -> int:
+        return self.shard.first
+
+    @property
+    def num_local(self) -> int:
+        return self.shard.size
+
+    @property
+    def num_sample(self) -> int:
+        return int(self.sample_rate * self.num_local)
+
+    @property
+    def weight_index(self) -> Tensor:
+        """The rows of `weight` that the last call sampled, ascending."""
+        return self._sampled[self._sampled >= 0]
 
     _save_to_state_dict = nn.Module._save_to_state_dict  # the weight alone, so that insightface can load it
 
@@ -46,31 +74,32 @@ class PartialFC_V2(ShardedLoss):
         return f"{self.shard}, embedding_size={self.embedding_size}, sample_rate={self.sample_rate}"
 
     def forward(self, local_embeddings: Tensor, local_labels: Tensor) -> HeadResult:
+        self._note_capture()
         x, labels = local_embeddings, local_labels.reshape(-1).long()
         # There the head ignores the caller's autocast, and `fp16` acts on CUDA alone.
         half = self.fp16 and x.is_cuda
         with torch.autocast(x.device.type, torch.float16, enabled=half):
             x = x if half else x.to(torch.promote_types(x.dtype, self.weight.dtype))
-            if self.process_group is None:
+            if self._group() is None:
                 return self._loss(x, checks.labels("labels", labels, x), {}, Subset())
-            self._share_overflows(self.process_group)
-            return sharded_loss(self._loss, x, self.weight, labels, {}, self.shard, self.process_group)
+            return self._across_ranks(self._loss, x, labels, {})
 
     def _loss(self, x: Tensor, labels: Tensor, _: dict[str, Any], subset: Subset) -> HeadResult:
         if self.sample_rate < 1:
             state = torch.randint(2**62, (2,), device=x.device)
             ids = sampling.sample_classes(labels, state, NO_LABEL, *self.shard[:2], max(self.num_sample, 1))
-            subset = subset._replace(ids=ids)
+            self._sampled, subset = ids, subset._replace(ids=ids)
         margin = self.margin_softmax
         if isinstance(margin, Margin) and type(margin).forward is Margin.forward:
+            margin._note_capture()
             return fastloss.margin_softmax(
-                x, self.weight, labels, ignore_index=NO_LABEL, classes=subset, **margin.options()
+                x, local(self.weight), labels, ignore_index=NO_LABEL, classes=subset, **margin.options()
             )
         return self._with_whole_matrix(x, labels, subset)
 
     def _with_whole_matrix(self, x: Tensor, labels: Tensor, subset: Subset) -> Tensor:
         checks.label_range(labels, self.num_classes, NO_LABEL)
-        columns, weight = labels - self.class_start, self.weight[:]
+        columns, weight = labels - self.class_start, local(self.weight)[:]
         own = (columns >= 0) & (columns < self.num_local)
         if subset.ids is not None:
             ids = subset.ids[subset.ids >= 0]

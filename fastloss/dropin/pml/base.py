@@ -6,6 +6,7 @@ from pytorch_metric_learning.losses import BaseMetricLossFunction
 from pytorch_metric_learning.utils import common_functions
 from torch import Tensor
 
+from fastloss.capture import Capturable
 from fastloss.dropin.pml.coverage import COSINE, Measure, Replaceable, are_ids, measure_of, plain_numbers, reduction_of
 from fastloss.dropin.pml.mined import UNKNOWN, Mined, MinedTuple, Rule, with_refs_settled
 from fastloss.dropin.pml.miners import rule_of
@@ -14,7 +15,7 @@ from fastloss.losses.comparison import Refs
 FUSED = "fused"
 
 
-class FusedLoss(Replaceable, BaseMetricLossFunction):
+class FusedLoss(Replaceable, Capturable, BaseMetricLossFunction):
     _measures: ClassVar[tuple[Measure, ...]] = (COSINE,)
     _reductions: ClassVar[tuple[str, ...]] = ("mean", "sum")
     _numbers: ClassVar[tuple[str, ...]] = ()  # attributes that must be plain numbers...
@@ -63,6 +64,7 @@ class FusedLoss(Replaceable, BaseMetricLossFunction):
         ref_emb: Tensor | None = None,
         ref_labels: Tensor | None = None,
     ) -> Tensor:
+        self._note_capture()
         inputs = with_refs_settled(embeddings, labels, ref_emb, ref_labels)
         refs = inputs[2]
         mined = indices_tuple.mined if isinstance(indices_tuple, MinedTuple) else indices_tuple

@@ -3,8 +3,9 @@
 import math
 from typing import Any
 
+import torch
 from pytorch_metric_learning import losses as original
-from torch import Tensor
+from torch import Tensor, nn
 
 import fastloss
 from fastloss.dropin import NO_LABEL
@@ -12,17 +13,28 @@ from fastloss.dropin.pml.base import FusedLoss
 from fastloss.dropin.pml.coverage import COSINE, Measure
 from fastloss.dropin.pml.mined import Rule
 from fastloss.losses.comparison import Refs
+from fastloss.nn.resettable import Resettable
 
 
-class _WeightedLoss(FusedLoss):
+class _WeightedLoss(FusedLoss, Resettable):
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        super().register_parameter(name, param)
+        if not self._awaits_values:
+            self._note_meta()
+
+    def _reset(self, name: str) -> None:
+        if name in ("W", "proxies"):
+            self.weight_init_func(getattr(self, name))
+
     def _loss(self, x: Tensor, weight: Tensor, labels: Tensor, **common: Any) -> Any:
         raise NotImplementedError
 
     def _fused(self, x: Tensor, labels: Tensor, rule: Rule, refs: Refs, measure: Measure, reduction: str) -> Tensor:
         holds_proxies = "proxies" in self._parameters
         stored = self.proxies if holds_proxies else self.W
-        if stored.device != x.device:  # as that library does, whose users need not move the loss
-            stored.data = stored.data.to(x.device)
+        wider = torch.promote_types(stored.dtype, x.dtype)
+        if stored.device != x.device or stored.dtype != wider:  # as that library does, though it also narrows
+            stored.data = stored.data.to(x.device, wider)
         return self._loss(x, stored if holds_proxies else stored.T, labels, reduction=reduction, ignore_index=NO_LABEL)
 
 
@@ -43,7 +55,7 @@ class ArcFaceLoss(_WeightedLoss, original.ArcFaceLoss):
 
 class SubCenterArcFaceLoss(ArcFaceLoss, original.SubCenterArcFaceLoss):
     def _loss(self, x: Tensor, weight: Tensor, labels: Tensor, **common: Any) -> Any:
-        return super()._loss(x, weight.unflatten(0, (self.num_classes, self.sub_centers)), labels, **common)
+        return super()._loss(x, weight.unflatten(0, (-1, self.sub_centers)), labels, **common)
 
 
 class CosFaceLoss(_WeightedLoss, original.CosFaceLoss):
@@ -62,6 +74,10 @@ class NormalizedSoftmaxLoss(_WeightedLoss, original.NormalizedSoftmaxLoss):
 
 class _MultipleOfAngle(_WeightedLoss):
     _positive = ("margin", "scale")
+
+    def init_margin(self) -> None:
+        with torch.device("cpu"):  # it reads its own tensors, which it cannot under `from_pretrained`
+            super().init_margin()
 
     def _covers_options(self) -> bool:
         return super()._covers_options() and isinstance(self.margin, int)
@@ -85,7 +101,7 @@ class ProxyNCALoss(_WeightedLoss, original.ProxyNCALoss):
 
     def __init__(self, num_classes: int, embedding_size: int, **kwargs: Any) -> None:
         super().__init__(num_classes, embedding_size, **kwargs)
-        self._one_proxy_a_class = self.proxy_labels
+        self.proxy_labels = self._one_proxy_a_class = torch.arange(num_classes, device="cpu")  # never on meta
 
     def _covers_options(self) -> bool:
         return super()._covers_options() and self.proxy_labels is self._one_proxy_a_class

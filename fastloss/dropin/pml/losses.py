@@ -14,10 +14,10 @@ from fastloss.dropin.pml.heads import (
     SphereFaceLoss,
     SubCenterArcFaceLoss,
 )
+from fastloss.dropin.pml.memory import CrossBatchMemory
 from fastloss.dropin.pml.pairs import (
     CircleLoss,
     ContrastiveLoss,
-    CrossBatchMemory,
     MultiSimilarityLoss,
     NPairsLoss,
     TripletMarginLoss,

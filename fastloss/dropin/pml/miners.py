@@ -9,6 +9,7 @@ from pytorch_metric_learning import miners as original
 from pytorch_metric_learning.utils import common_functions
 from torch import Tensor
 
+from fastloss.capture import Capturable
 from fastloss.dropin.pml.coverage import COSINE, Replaceable, measure_of, plain_numbers
 from fastloss.dropin.pml.mined import UNKNOWN, Mined, MinedTuple, Rule, with_refs_settled
 
@@ -30,7 +31,7 @@ def _count(name: str, size: int, place: int) -> property:
     return property(read, lambda miner, value: vars(miner).__setitem__(name, value))
 
 
-class _LazyMiner(Replaceable, original.BaseMiner):
+class _LazyMiner(Replaceable, Capturable, original.BaseMiner):
     _size: ClassVar[int] = 3
     _settings: ClassVar[tuple[str, ...]] = ()
     _last: Mined | None = None
@@ -49,6 +50,7 @@ class _LazyMiner(Replaceable, original.BaseMiner):
     def forward(
         self, embeddings: Tensor, labels: Tensor, ref_emb: Tensor | None = None, ref_labels: Tensor | None = None
     ) -> Any:
+        self._note_capture()
         rule, self._last = self.rule(), None
         # Against itself under other labels, a batch is mined by rules of its own.
         if rule.kind == "unknown" or (ref_emb is embeddings and ref_labels is not labels):
@@ -68,6 +70,7 @@ class _LazyMiner(Replaceable, original.BaseMiner):
 @torch._disable_dynamo
 def _list_indices(miner: _LazyMiner, settings: dict[str, Any], *inputs: Tensor | None) -> tuple[Tensor, ...]:
     as_it_was = copy.copy(miner)
+    as_it_was.captured = False
     for name, value in settings.items():
         setattr(as_it_was, name, value)
     return original.BaseMiner.forward(as_it_was, *inputs)

@@ -1,19 +1,20 @@
-"""The pair losses, and the memory that wraps them."""
+"""The pair losses."""
 
 import math
 from typing import Any, ClassVar, cast
 
 import torch
 from pytorch_metric_learning import losses as original
+from pytorch_metric_learning.utils import common_functions
+from pytorch_metric_learning.utils.loss_and_miner_utils import convert_to_triplets
 from torch import Tensor
 
 import fastloss
 from fastloss import checks
 from fastloss.dropin import NO_LABEL
-from fastloss.dropin.pml.base import FUSED, FusedLoss
-from fastloss.dropin.pml.coverage import COSINE, Measure, are_ids, measure_of, reduction_of
+from fastloss.dropin.pml.base import FusedLoss
+from fastloss.dropin.pml.coverage import COSINE, Measure, measure_of, reduction_of
 from fastloss.dropin.pml.mined import Rule
-from fastloss.dropin.pml.miners import rule_of
 from fastloss.formulas import pairs
 from fastloss.losses.comparison import Pooled, Refs, Triplets, compare
 from fastloss.losses.pairs import circle_terms, multi_similarity_terms
@@ -21,7 +22,7 @@ from fastloss.losses.pairs import circle_terms, multi_similarity_terms
 _DISTANCES = (COSINE, *(Measure(name, normalize) for name in ("euclidean", "squared") for normalize in (True, False)))
 
 
-class _PairLoss(FusedLoss):
+class PairLoss(FusedLoss):
     _reductions: ClassVar[tuple[str, ...]] = ("mean", "sum", "mean_active")
     _takes_refs = True
 
@@ -33,7 +34,7 @@ class _PairLoss(FusedLoss):
         return cast(Tensor, compare(x, labels, self._terms(x, rule, measure), reduction, NO_LABEL, refs))
 
 
-class ContrastiveLoss(_PairLoss, original.ContrastiveLoss):
+class ContrastiveLoss(PairLoss, original.ContrastiveLoss):
     _measures, _numbers = _DISTANCES, ("pos_margin", "neg_margin")
 
     def _terms(self, x: Tensor, rule: Rule, measure: Measure) -> Pooled:
@@ -51,11 +52,27 @@ class ContrastiveLoss(_PairLoss, original.ContrastiveLoss):
         )
 
 
-class TripletMarginLoss(_PairLoss, original.TripletMarginLoss):
+class TripletMarginLoss(PairLoss, original.TripletMarginLoss):
     _measures, _numbers = _DISTANCES, ("margin",)
 
     def _covers_options(self) -> bool:
         return super()._covers_options() and not self.swap and self.triplets_per_anchor == "all"
+
+    def compute_loss(
+        self, embeddings: Tensor, labels: Any, indices_tuple: Any, ref_emb: Tensor, ref_labels: Any
+    ) -> dict[str, Any]:
+        """With `swap`, that library reads a positive's distance to a negative as if the positive were an anchor."""
+        if not self.swap or ref_emb is embeddings:
+            return super().compute_loss(embeddings, labels, indices_tuple, ref_emb, ref_labels)
+        common_functions.labels_or_indices_tuple_required(labels, indices_tuple)
+        triplets = convert_to_triplets(indices_tuple, labels, ref_labels, t_per_anchor=self.triplets_per_anchor)
+        # In one set of rows, the anchors and then the refs in use, it reads the right one.
+        used, places = torch.stack(triplets[1:]).unique(return_inverse=True)
+        rows = torch.cat([embeddings, ref_emb[used]])
+        result = super().compute_loss(rows, None, (triplets[0], *(places + len(embeddings))), rows, None)
+        if result["loss"]["indices"] is not None:
+            result["loss"]["indices"] = triplets
+        return result
 
     def _covers(self, rule: Rule) -> bool:
         own = measure_of(self.distance)
@@ -82,7 +99,7 @@ class TripletMarginLoss(_PairLoss, original.TripletMarginLoss):
         return Triplets(self.margin, mining, *measure, bool(self.smooth_loss), lower, upper)
 
 
-class _FilteredLoss(_PairLoss):
+class _FilteredLoss(PairLoss):
     def _covers(self, rule: Rule) -> bool:
         return rule.kind == "multi_similarity"
 
@@ -138,30 +155,3 @@ class NPairsLoss(FusedLoss, original.NPairsLoss):
         anchors, positives = x[torch.stack([order[places], order[places + 1]])]
         options = {"normalize": measure.normalize, "reduction": reduction, "ignore_index": NO_LABEL}
         return fastloss.npair(anchors, ids, refs=positives, ref_labels=ids, **options)  # type: ignore[arg-type]
-
-
-class CrossBatchMemory(original.CrossBatchMemory):
-    def path(self) -> str:
-        """Either "fused", or why a call without indices runs pytorch-metric-learning's code."""
-        if not isinstance(self.loss, _PairLoss):
-            return "pytorch-metric-learning, as its loss is that library's"
-        return self.loss.path(self.miner)
-
-    @property
-    def last_path(self) -> str | None:
-        return self.loss.last_path if isinstance(self.loss, _PairLoss) else self.path()
-
-    def create_indices_tuple(
-        self,
-        embeddings: Tensor,
-        labels: Tensor,
-        E_mem: Tensor,
-        L_mem: Tensor,
-        input_indices_tuple: Any,
-        do_remove_self_comparisons: bool,
-    ) -> Any:
-        if input_indices_tuple is None and self.path() == FUSED and are_ids(labels):
-            return rule_of(self.miner)._replace(self_index=self.curr_batch_idx if do_remove_self_comparisons else None)
-        return super().create_indices_tuple(
-            embeddings, labels, E_mem, L_mem, input_indices_tuple, do_remove_self_comparisons
-        )
