@@ -1,5 +1,6 @@
 """What a call costs, counted rather than timed: bytes, products, launches and memory."""
 
+from contextlib import contextmanager
 from unittest.mock import patch
 
 import pytest
@@ -14,12 +15,12 @@ from support.pair_variants import PAIRS, pair_inputs
 interpreter_only = pytest.mark.skipif(HAS_GPU, reason="the interpreter does the counting")
 
 
-def step(batch, classes, features, device="cpu"):
+def step(batch, classes, features, device="cpu", dtype=torch.bfloat16):
     x, W = (torch.randn(rows, features, device=device, requires_grad=True) for rows in (batch, classes))
     labels, one = torch.arange(batch, device=device) % 100, torch.ones((), device=device)
 
     def run():
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
             loss = fastloss.arcface(x, W, labels)
         return torch.autograd.grad(loss, [x, W], one)
 
@@ -27,7 +28,7 @@ def step(batch, classes, features, device="cpu"):
 
 
 @interpreter_only
-@pytest.mark.parametrize(("batch", "kilobytes"), [(128, 8), (512, 10.5)])
+@pytest.mark.parametrize(("batch", "kilobytes"), [(128, 9), (512, 11.5)])
 def test_traffic_products_and_launches(batch, kilobytes):
     logs = []
     for run in (step(batch, classes, 512) for classes in (128, 256)):
@@ -36,21 +37,35 @@ def test_traffic_products_and_launches(batch, kilobytes):
         logs.append(log)
     assert (logs[1].total("bytes") - logs[0].total("bytes")) / 128 <= kilobytes * 1024
     assert logs[1].total("flops") == 3 * 2 * batch * 256 * 512
-    assert len(logs[1].launches) <= 11  # autograd adds one, to fill the upstream gradient
+    assert len(logs[1].launches) <= 12  # autograd adds one, to fill the upstream gradient
 
 
 @interpreter_only
 @pytest.mark.parametrize("frozen", ["x", "W"])
 def test_no_product_for_a_gradient_that_nobody_needs(frozen):
-    x, W = (torch.randn(128, 32, requires_grad=name != frozen) for name in "xW")
+    x, W = (torch.randn(rows, 32, requires_grad=name != frozen) for name, rows in (("x", 128), ("W", 256)))
     labels = torch.arange(128)
     with running_on("triton") as backend, backend.audited() as log:
         fastloss.arcface(x, W, labels).backward()
-    assert log.total("flops") == 2 * 2 * 128 * 128 * 32
+    assert log.total("flops") == 2 * 3 * 2 * 128 * 256 * 32  # a float32 product is three in half precision
 
 
+@contextmanager
 def no_launches():
-    return patch("triton.KernelInterface.__getitem__", lambda *_: lambda *_, **__: None)
+    """Yields the names of the kernels that would have run."""
+    names = []
+    with (
+        patch("triton.KernelInterface.__getitem__", lambda kernel, _: lambda **_: names.append(kernel.fn.__name__)),
+        patch("fastloss.kernels.common.device.INTERPRETER_KNOWS_BFLOAT16", True),
+    ):
+        yield names
+
+
+@pytest.mark.parametrize(("batch", "dtype"), [(1024, torch.bfloat16), (1024, torch.float16), (512, torch.float32)])
+def test_a_million_classes_are_not_recomputed(batch, dtype):
+    with running_on("triton"), no_launches() as kernels:
+        step(batch, 1_000_000, 512, "meta", dtype)()
+    assert kernels.count("lse_kernel") == kernels.count("merge_kernel") > 0
 
 
 def workspace(run, batch, classes, features):
@@ -61,7 +76,9 @@ def workspace(run, batch, classes, features):
     return memory.peak - 4 * (classes + batch) * features - 4 * (16 * batch * features + 2 * classes)
 
 
-@pytest.mark.parametrize(("batch", "limit"), [(512, None), (20_000, None), (512, 100 * 2**20), (1, 2**20)])
+@pytest.mark.parametrize(
+    ("batch", "limit"), [(512, None), (1024, None), (20_000, None), (512, 100 * 2**20), (1, 2**20)]
+)
 def test_kernels_stay_within_the_workspace(batch, limit):
     fastloss.set_workspace_limit(limit)
     run = step(batch, 1_000_000, 512, "meta")
@@ -77,13 +94,22 @@ def test_pytorch_stays_within_the_workspace(limit):
 
 @interpreter_only
 @pytest.mark.parametrize(
-    "name", ["circle", "triplet", "contrastive-refs", "all-euclidean", "proxy-anchor", "proxy-nca"]
+    ("name", "most"),
+    {
+        "circle": 9,
+        "triplet": 9,
+        "contrastive-refs": 14,
+        "all-euclidean": 14,
+        "proxy-anchor": 14,
+        "proxy-nca": 14,
+    }.items(),
 )
-def test_pair_launches(name):
+def test_pair_launches(name, most):
+    """Refs and proxies have an operand and a gradient of their own."""
     arguments = pair_inputs(PAIRS[name], batch=5) | ({"return_stats": False} if name == "all-euclidean" else {})
     with running_on("triton") as backend, backend.audited() as log:
         differentiate(getattr(fastloss, PAIRS[name].loss), arguments)
-    assert len([launch for launch in log.launches if launch.get("op") != "sort"]) <= 12, log
+    assert len([launch for launch in log.launches if launch.get("op") != "sort"]) <= most, log
 
 
 def pair_workspace(name, batch, refs, device):

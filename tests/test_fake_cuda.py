@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from contextlib import nullcontext
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -36,6 +37,7 @@ def launches():
         def launch(*args, **kwargs):
             assert min(grid) > 0
             assert all(t.is_cuda for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor))
+            assert "enable_fp_fusion" in kwargs  # Triton's default changes between releases
             found.append(kernel)
 
         return launch
@@ -43,6 +45,8 @@ def launches():
     with (
         patch("triton.KernelInterface.__getitem__", launcher),
         patch("torch.cuda.get_device_capability", lambda _: (9, 0)),
+        patch("torch.cuda.get_device_properties", lambda _: SimpleNamespace(multi_processor_count=132)),
+        patch("fastloss.kernels.common.device.INTERPRETER_KNOWS_BFLOAT16", True),  # nothing is run
         patch("torch.cuda.device_of", lambda _: nullcontext()),
     ):
         yield found

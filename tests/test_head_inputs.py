@@ -163,3 +163,12 @@ def test_bad_argument(changes, error, message):
 def test_bad_option(name, options, message):
     with pytest.raises(ValueError, match=message):
         getattr(fastloss, name)(torch.randn(6, 3), torch.randn(4, 3), LABELS, **options)
+
+
+@pytest.mark.skipif(HAS_GPU, reason="the kernels are compiled")
+@pytest.mark.parametrize("name", ["arcface", "circle", "center"])
+def test_the_bare_interpreter_refuses_bfloat16(name):
+    """It turned a loss of 38 into 1.2e12."""
+    x, W = torch.randn(2, 4, 128, dtype=torch.bfloat16)
+    with running_on("triton"), pytest.raises(RuntimeError, match="interpreter computes wrong values in bfloat16"):
+        getattr(fastloss, name)(x, *([] if name == "circle" else [W]), [0, 0, 1, 1])

@@ -253,7 +253,7 @@ def test_smoothing_is_pytorchs(backend):
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
 def test_other_architectures_tile_shapes(capability, dtype):
     """The interpreter otherwise takes sm_90's. sm_80 and sm_120 have sm_89's."""
-    with running_on("triton") as backend, patch("fastloss.kernels.tiles._INTERPRETED", capability):
+    with running_on("triton") as backend, patch("fastloss.kernels.common.device.INTERPRETED_CAPABILITY", capability):
         assert_matches(backend, "arcface", head_inputs(HEADS["arcface"], dtype, 70, 140, 264), dtype)
         arguments = pair_inputs(PAIRS["circle-refs"], dtype, batch=9, features=136)
         assert_matches(backend, "circle", arguments, dtype, dense=pair_reference.circle)

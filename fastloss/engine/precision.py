@@ -6,7 +6,6 @@ from torch import Tensor
 # Rounding moves a cosine by about 1 / sqrt(D) units, which scale 64 turns into gradient errors of
 # several percent at small D. Such products are cheap, so they stay in float32.
 MIN_HALF_FEATURES = 128
-_MIN_BFLOAT16_FEATURES = 512  # with fewer, the error passes 2% too often when one rival class decides the gradient
 
 
 def product_dtype(x: Tensor, other: Tensor, *, allow_half: bool = True) -> torch.dtype:
@@ -18,9 +17,3 @@ def product_dtype(x: Tensor, other: Tensor, *, allow_half: bool = True) -> torch
     if torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
     return x.dtype if other.dtype in (x.dtype, torch.float32) else torch.float32
-
-
-def cosine_kernel_dtype(product: torch.dtype, x: Tensor, weight: Tensor) -> torch.dtype:
-    """For a head's kernels on normalised vectors, where float16 has the range, and three more bits than bfloat16."""
-    rounds = product == torch.bfloat16 and not (x.dtype == weight.dtype == product)
-    return torch.float16 if rounds and x.shape[-1] < _MIN_BFLOAT16_FEATURES else product

@@ -11,7 +11,7 @@ from fastloss import checks, settings
 from fastloss.checks import Labels, Number
 from fastloss.engine.head import head_loss, head_rows, whole_head
 from fastloss.engine.operators import needs_grad
-from fastloss.engine.precision import cosine_kernel_dtype, product_dtype
+from fastloss.engine.precision import product_dtype
 from fastloss.formulas import Formula
 from fastloss.formulas.margins import no_margin
 from fastloss.formulas.objectives import cross_entropy
@@ -70,11 +70,8 @@ def plan_head(
     x: Tensor, weight: Tensor, head: Head, subset: Subset, *, ignore_index: int, smooth: bool, stats: bool, matrix: bool
 ) -> HeadPlan:
     product = product_dtype(x, weight)
-    backend = settings.backend_for(x, product)
-    if backend == "triton" and head.scale is not None and not matrix:
-        product = cosine_kernel_dtype(product, x, weight)
     return HeadPlan(
-        backend=backend,
+        backend=settings.backend_for(x, product),
         product=product,
         workspace=settings.workspace_limit(weight),
         normalize_x=head.scale is not None,
@@ -180,4 +177,5 @@ def _checked_ids(classes: Labels | None, weight: Tensor, labels: Tensor, ignore_
     checks.require((ordered[1:] != ordered[:-1]) | (ordered[1:] < 0), "classes must not repeat a row of W")
     found = ordered[torch.searchsorted(ordered, labels.contiguous()).clamp(max=ids.shape[0] - 1)]
     checks.require((found == labels) | (labels == ignore_index), "classes must include every label of the batch")
-    return ids.clamp(-1, count - 1)  # a failed device assert must not be followed by a stray read
+    padding_last = torch.where(ordered < 0, count, ordered).sort().values
+    return torch.where(padding_last < count, padding_last, -1)  # a failed device assert leaves no stray read

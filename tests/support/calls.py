@@ -133,7 +133,7 @@ def _variant_calls(features):
 
 def _other_calls():
     arcface, circle, nn = partial(_function, HEADS["arcface"]), partial(_function, PAIRS["circle"]), fastloss.nn
-    for features in (1, 100, 136, 4096):  # under bfloat16 a head multiplies in float32, float16 or bfloat16 by width
+    for features in (2, 100, 136, 4096):  # under bfloat16 a head multiplies in float32, float16 or bfloat16 by width
         yield Call("arcface", arcface, features=features)
     yield from (Call("circle", circle, features=features) for features in (100, 4096))
     for form in ("half-x", "half-W"):

@@ -27,7 +27,9 @@ class LoopLimit(NamedTuple):
 
 
 # For every product loop at D = 512. These architectures' builds are also run, and must not spill.
-LOOP_LIMITS = {80: LoopLimit(issue_rate=8.0, drains=0), 90: LoopLimit(issue_rate=5.0, drains=4)}
+LOOP_LIMITS = {80: LoopLimit(issue_rate=0.6, drains=0), 90: LoopLimit(issue_rate=0.35, drains=0)}
+# Float32 sub-centers leave sm_80 the registers for only a narrow tile.
+_SLOWER_LOOPS = {(80, "arcface-everything", "fp32"): 0.65}
 _WIDTHS_WITHOUT_SPILLS = (128, WIDTH)
 
 
@@ -57,12 +59,12 @@ def compile_only(call, architecture):
 
 def has_consumer_tiles(architecture):
     """Whether its builds show what sm_89's need."""
-    from fastloss.kernels.tiles import TABLE
+    from fastloss.kernels.gemm.tiles import TABLE
 
-    return TABLE[architecture] == TABLE[89]
+    return TABLE.get(architecture, TABLE[80]) == TABLE.get(89, TABLE[80])
 
 
-def _build_faults(build, architecture, features):
+def _build_faults(build, architecture, call):
     shared_kb = SHARED_MEMORY_KB[89 if has_consumer_tiles(architecture) else architecture]
     faults = {
         f"needs over {shared_kb} KB of shared memory": build.shared_kb > shared_kb,
@@ -71,11 +73,14 @@ def _build_faults(build, architecture, features):
         "has atomics": build.atomics,
     }
     if limit := LOOP_LIMITS.get(architecture):
-        loops = build.loops if features == WIDTH else []
+        loops = build.loops if call.features == WIDTH else []
+        rate = _SLOWER_LOOPS.get(
+            (architecture, call.name.removesuffix("-recomputed"), call.dtype_name), limit.issue_rate
+        )
         faults |= {
-            "spills": build.spill_bytes and features in _WIDTHS_WITHOUT_SPILLS,
+            "spills": build.spill_bytes and call.features in _WIDTHS_WITHOUT_SPILLS,
             "drains its products": any(loop.drains > limit.drains for loop in loops),
-            f"has a loop above {limit.issue_rate}": any(loop.issue_rate > limit.issue_rate for loop in loops),
+            f"has a loop above {rate}": any(loop.issue_rate > rate for loop in loops),
         }
     return [f"{fault}: {build}" for fault, found in faults.items() if found]
 
@@ -83,7 +88,7 @@ def _build_faults(build, architecture, features):
 def check(call, architecture, log, comparison=None):
     builds = builds_in(log).values()
     faults = [fault for fault in log.faults if not (call.waits and "host wait" in fault)]
-    faults += [fault for build in builds for fault in _build_faults(build, architecture, call.features)]
+    faults += [fault for build in builds for fault in _build_faults(build, architecture, call)]
     assert builds, f"{call} launched no kernel"
     if comparison:
         comparison.check(call.limit)

@@ -53,7 +53,7 @@ HEADS = {
     "center": Variant("center"),
     "center-rows": Variant("center", {"reduction": "none"}, "transposed half-x"),
     "similarity": Variant("similarity"),
-    "margin-logits": Variant("margin_logits", {"m2": _learned("B"), "scale": _learned(low=20, high=30)}),
+    "margin-logits": Variant("margin_logits", {"m2": _learned("B"), "scale": _learned(low=20, high=30)}, "aligned"),
 }
 
 
@@ -68,7 +68,8 @@ def head_inputs(variant, dtype=torch.float32, batch=37, classes=300, features=No
     if "twins" in form:
         W[1::2] = W[::2] + 0.1 * W[1::2]
     along = torch.empty(batch, 1).uniform_(0, 1.5 if "twins" not in form else 0.1)
-    along[::5] = -4.0 if "twins" not in form else 4.0
+    # Summed over a whole matrix, opposite rows would cancel the others in the scale's gradient.
+    along[::5] = 4.0 if {"twins", "aligned"} & {*form} else -4.0
     own = W[labels] if W.dim() == 2 else W[labels, torch.randint(3, (batch,))]
     x = 3 * (torch.randn(batch, features) / features**0.5 + along * own)
     labels[3::7] = -100

@@ -1,0 +1,1 @@
+"""What every kernel uses: arguments, the device, formulas, and a few small kernels."""

@@ -1,0 +1,115 @@
+"""From a head's row statistics to its loss: margin, objective and reduction in one launch."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastloss import plans
+from fastloss.checks import Number
+from fastloss.formulas import objectives
+from fastloss.kernels.common.arguments import Constant, Option, as_option, field, launch_options, read_option
+from fastloss.kernels.common.device import check_runnable
+from fastloss.kernels.common.lowering import lowered, named
+from fastloss.kernels.head.state import BEST, BIAS, COS, COUNT, GAIN, HAS_TARGET, OTHERS, SIN, TOTAL
+from fastloss.plans import LossPlan
+
+row_loss = lowered(objectives.row_loss)
+D_M2, D_M3 = Constant(plans.D_M2), Constant(plans.D_M3)
+_LAUNCH = launch_options(warps=8, fuse_multiply_adds=True)
+
+
+@triton.jit(do_not_specialize=["batch", "mean"])
+def loss_kernel(
+    stats: tl.tensor,
+    m1: Option,
+    m2: Option,
+    m3: Option,
+    blend: Option,
+    loss: tl.tensor,
+    slopes: tl.tensor,
+    batch: tl.tensor,
+    smoothing: tl.tensor,
+    mean: tl.tensor,
+    MARGIN: tl.constexpr,
+    OBJECTIVE: tl.constexpr,
+    EASY_MARGIN: tl.constexpr,
+    STRAIGHT_THROUGH: tl.constexpr,
+    SMOOTH: tl.constexpr,
+    PER_ROW: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    lanes = tl.arange(0, ROWS).to(tl.int64)
+    counted = tl.zeros([ROWS], tl.float32)
+    for start in range(0, batch, ROWS):
+        counted += tl.load(field(stats, HAS_TARGET, start + lanes, batch), start + lanes < batch, 0.0)
+    share = tl.where(mean != 0, 1.0 / tl.maximum(tl.sum(counted), 1.0), 1.0)
+
+    summed = tl.zeros([ROWS], tl.float32)
+    for start in range(0, batch, ROWS):
+        rows = start + lanes
+        valid = rows < batch
+        live = tl.load(field(stats, HAS_TARGET, rows, batch), valid, 0.0) != 0.0
+        value, d_others, d_total, d_cos, d_gain, d_bias, d_m2, d_m3 = row_loss(
+            tl.load(field(stats, OTHERS, rows, batch), valid, 0.0),
+            tl.load(field(stats, TOTAL, rows, batch), valid, 0.0),
+            tl.load(field(stats, COS, rows, batch), valid, 0.0),
+            tl.load(field(stats, GAIN, rows, batch), valid, 0.0),
+            tl.load(field(stats, BIAS, rows, batch), valid, 0.0),
+            tl.load(field(stats, SIN, rows, batch), valid, 1.0),
+            tl.load(field(stats, COUNT, rows, batch), valid, 1.0),
+            read_option(m1, rows, valid),
+            read_option(m2, rows, valid),
+            read_option(m3, rows, valid),
+            read_option(blend, rows, valid),
+            smoothing,
+            MARGIN,
+            OBJECTIVE,
+            EASY_MARGIN,
+            STRAIGHT_THROUGH,
+            SMOOTH,
+        )
+        value = tl.where(live, value, 0.0)
+        summed += value
+        if PER_ROW:
+            tl.store(loss + rows, value, valid)
+        tl.store(field(slopes, OTHERS, rows, batch), tl.where(live, d_others * share, 0.0), valid)
+        tl.store(field(slopes, TOTAL, rows, batch), tl.where(live, d_total * share, 0.0), valid)
+        tl.store(field(slopes, COS, rows, batch), tl.where(live, d_cos * share, 0.0), valid)
+        tl.store(field(slopes, GAIN, rows, batch), tl.where(live, d_gain * share, 0.0), valid)
+        tl.store(field(slopes, BIAS, rows, batch), tl.where(live, d_bias * share, 0.0), valid)
+        tl.store(field(slopes, D_M2, rows, batch), tl.where(live, d_m2 * share, 0.0), valid)
+        tl.store(field(slopes, D_M3, rows, batch), tl.where(live, d_m3 * share, 0.0), valid)
+        for constant in tl.static_range(SIN, BEST + 1):
+            tl.store(field(slopes, constant, rows, batch), tl.zeros([ROWS], tl.float32), valid)
+    if not PER_ROW:
+        tl.store(loss, tl.sum(summed) * share)
+
+
+def loss_forward(
+    plan: LossPlan, results: list[Tensor], rows: Tensor, m1: Number, m2: Number, m3: Number, blend: Number
+) -> None:
+    loss, slopes = results
+    check_runnable(rows, m1, m2, m3, blend)
+    if not rows.shape[1]:
+        loss.zero_()
+        return
+    loss_kernel[(1,)](
+        stats=rows.contiguous(),
+        m1=as_option(m1),
+        m2=as_option(m2),
+        m3=as_option(m3),
+        blend=as_option(blend),
+        loss=loss,
+        slopes=slopes,
+        batch=rows.shape[1],
+        smoothing=plan.smoothing,
+        mean=int(plan.reduction == "mean"),
+        MARGIN=named(plan.margin),
+        OBJECTIVE=named(plan.objective),
+        EASY_MARGIN=plan.easy_margin,
+        STRAIGHT_THROUGH=plan.straight_through,
+        SMOOTH=plan.smoothing > 0,
+        PER_ROW=plan.reduction == "none",
+        ROWS=512,
+        **_LAUNCH,
+    )

@@ -1,0 +1,1 @@
+"""Anchors against refs. `forward` and `backward` give the order in which the kernels run."""
