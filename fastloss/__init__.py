@@ -1,6 +1,6 @@
 """Fused metric-learning losses for PyTorch."""
 
-from fastloss import distributed, nn, optim, paired
+from fastloss import distributed, extend, nn, optim, paired
 from fastloss.losses.center import center
 from fastloss.losses.classification import arcface, cosface, lsoftmax, margin_softmax, softmax, sphereface
 from fastloss.losses.comparison import TripletStats
@@ -20,6 +20,7 @@ __all__ = [
     "contrastive",
     "cosface",
     "distributed",
+    "extend",
     "lsoftmax",
     "margin_logits",
     "margin_softmax",

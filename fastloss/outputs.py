@@ -23,7 +23,7 @@ def head_results(plan: HeadPlan, x: Tensor, weight: Tensor) -> list[Tensor]:
     """The row statistics, the predicted classes and the matrix of logits."""
     batch, exact = x.shape[0], accumulator(plan.product)
     return [
-        x.new_empty((FIELDS, batch), dtype=exact),
+        x.new_empty((FIELDS + plan.learned, batch), dtype=exact),
         x.new_empty(batch if plan.stats else 0, dtype=torch.int64),
         x.new_empty((batch, weight.shape[0] if plan.matrix else 0), dtype=exact),
     ]
@@ -88,5 +88,9 @@ def pair_results(plan: PairPlan, x: Tensor) -> list[Tensor]:
 
 
 def allocate_pair_backward(plan: PairPlan, x: Tensor, refs: Tensor | None, *_: Tensor | None) -> list[Tensor]:
-    """`refs` is given only if it needs a gradient."""
-    return [x.new_empty(0) if rows is None else torch.empty_like(rows) for rows in (x if plan.need_x else None, refs)]
+    """Gradients of x, of `refs`, which is given only if it needs one, and of the learned rows of the table."""
+    return [
+        torch.empty_like(x) if plan.need_x else x.new_empty(0),
+        x.new_empty(0) if refs is None else torch.empty_like(refs),
+        x.new_empty((plan.learned, x.shape[0]), dtype=accumulator(plan.product)),
+    ]

@@ -10,7 +10,8 @@ from fastloss import checks
 from fastloss.checks import FINITE, NON_NEGATIVE, Number
 from fastloss.formulas import xp
 from fastloss.formulas.geometry import deficit, divisor
-from fastloss.formulas.pairs import contrastive_negative, contrastive_positive, triplet_term
+from fastloss.formulas.pairs import contrastive_negative, contrastive_positive
+from fastloss.formulas.triplets import triplet_term
 from fastloss.losses import pairs
 
 __all__ = ["contrastive", "npair", "triplet"]
@@ -64,10 +65,10 @@ def contrastive(
     if same.dtype != torch.bool:
         checks.require((same == 0) | (same == 1), "same must hold booleans, or 0 and 1")
     same = checks.labels("same", same.to(torch.uint8), a).bool()
-    numbers = (checks.number("margin", margin, a, NON_NEGATIVE), 0.0, 0.0)
+    margin = checks.number("margin", margin, a, NON_NEGATIVE)
     d = _distances([a, b], "euclidean", checks.flag("normalize", normalize))[0]
-    pulled, pushed = contrastive_positive(d, d, *numbers)[0], contrastive_negative(d, *numbers)[0]  # type: ignore[arg-type]
-    return _reduce(torch.where(same, pulled, pushed), reduction)
+    (if_same, _), (if_different, _) = contrastive_positive.function(d), contrastive_negative.function(d, margin)
+    return _reduce(torch.where(same, if_same, if_different), reduction)
 
 
 def triplet(

@@ -1,8 +1,11 @@
 """What the engine tells a back end, and the layout of the row statistics that both fill."""
 
+import math
 from typing import NamedTuple
 
 import torch
+
+from fastloss.formulas.tracing import Formula, Fused
 
 # The head's statistics are one [FIELDS, B] tensor. The fields before SIN carry gradients.
 OTHERS = 0  # log-sum-exp of the other classes' logits
@@ -42,6 +45,21 @@ class HeadPlan(NamedTuple):
     need_x: bool  # or the scale, whose gradient comes from the same product
     need_weight: bool
     need_bias: bool
+    formula: Formula | None = None  # turns each other class's cosine into its term
+    summed: bool = False  # OTHERS is the terms' sum, not their log-sum-exp
+    numbers: str = ""  # the names of the rows of the formula's [N, B] table
+    learned: int = 0  # the first rows need gradients, so OTHERS' slopes in them follow the FIELDS
+
+    @property
+    def table_rows(self) -> int:
+        return 0 if self.formula is None else max(len(self.numbers.split()), 1)
+
+    @property
+    def term(self) -> Fused:
+        """(cosine, numbers) to the term, its slope, and its slope in each learned number."""
+        assert self.formula is not None
+        names = tuple(self.numbers.split())
+        return self.formula.fused(("cosine",), names, slopes=names[: self.learned])
 
     @property
     def keeps(self) -> bool:
@@ -68,42 +86,69 @@ class CenterPlan(NamedTuple):
 
 
 class PairPlan(NamedTuple):
-    """Anchors against refs. Its four numbers travel as tensors: (a, b, c, epsilon) for a pooled loss,
-    and for triplets the margin and the bounds on the gap, lower < gap <= upper."""
+    """Anchors against refs.
+
+    Four scalars travel beside it. For triplets they are the margin and the window's two bounds. For pools they are the
+    formulas' numbers, unless those come as an [N, B] table, and last the filter's epsilon.
+    """
 
     backend: str
     product: torch.dtype
     workspace: int
     measure: str  # "dot", or the distance: "squared", "euclidean" or "cosine"
     normalize: bool
-    mining: str  # "pooled", or for triplets "window", "batch_hard" or "nearest_semihard"
-    positive: str
-    negative: str
-    combine: str
-    soft_positives: bool  # pooled by log-sum-exp, not summed
-    soft_negatives: bool
-    split: bool  # the two parts of the loss have different divisors
-    filtered: bool  # multi-similarity's mining
-    least_positive: float  # which takes the least similar positive to be at most this
-    soft: bool  # the triplets' soft margin
-    open_window: bool  # gap < upper
-    stats: bool
+    reduction: str  # or "pools": the result is each anchor's two parts, and each gets its own gradient
     active: bool  # a divisor counts only terms above 0
-    reduction: str
     ignore_index: int
     need_x: bool
     need_refs: bool
     mirrored: bool  # the anchors are their own refs
-    symmetric: bool  # and the matrix of slopes equals its transpose, so one half stands for both
+    mining: str  # "pooled", or for triplets "window", "batch_hard" or "nearest_semihard"
+
+    # For triplets.
+    soft: bool = False  # the soft margin
+    open_window: bool = False  # lower < gap < upper, where otherwise gap may equal upper
+    stats: bool = False
+
+    # For pools.
+    positive: Formula | None = None
+    negative: Formula | None = None
+    combine: Formula | None = None
+    numbers: str = ""  # the names of the formulas' numbers
+    learned: int = 0  # how many of the first need gradients
+    lse_positives: bool = False  # pooled by log-sum-exp, not summed
+    lse_negatives: bool = False
+    overlap: bool = False  # the negatives' pool takes the positives too
+    split: bool = False  # the two parts of the loss have different divisors
+    symmetric: bool = False  # the matrix of slopes equals its transpose, so one half stands for both
+    filtered: bool = False  # multi-similarity's mining
+    least_positive: float = math.inf  # which takes the least similar positive to be at most this
 
     @property
     def keeps(self) -> bool:
-        return self.need_x or self.need_refs
+        return self.need_x or self.need_refs or self.learned > 0
+
+    @property
+    def formulas(self) -> "PoolFormulas":
+        assert self.positive and self.negative and self.combine  # noqa: PT018
+        names = tuple(self.numbers.split())
+        learned, pools = names[: self.learned], ("positives", "negatives", "positive_count", "negative_count")
+        return PoolFormulas(
+            positive=self.positive.fused(("score", "negatives"), names, slopes=("negatives", *learned)),
+            negative=self.negative.fused(("score",), names, slopes=learned),
+            combine=self.combine.fused(pools, names, slopes=("negatives",)),
+        )
 
     @property
     def coefficient(self) -> float:
         """What multiplies every slope. Only the squared distance's gradient is twice the difference."""
         return (2.0 if self.measure == "squared" else 1.0) * (2.0 if self.symmetric else 1.0)
+
+
+class PoolFormulas(NamedTuple):
+    positive: Fused  # (score, negatives, numbers) to the term, and its slopes in those two and in each learned number
+    negative: Fused  # (score, numbers) to the term, and its slopes in the score and in each learned number
+    combine: Fused  # (positives, negatives, their counts, numbers) to two parts, two counts, and the two pools' slopes
 
 
 LOWEST = -1e30  # a log-sum-exp's term for a pair that takes no part

@@ -18,7 +18,7 @@ ROOT = Path(__file__).parent.parent
 
 
 def run_page(page, folder, blocks=slice(None), **given):
-    """From a file, since Triton reads a formula's source."""
+    """From a file, so that a failure shows its line."""
     path = folder / "page.py"
     path.write_text("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)[blocks]))
     scope = dict(given)
@@ -33,7 +33,7 @@ def recipes(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def new_losses(tmp_path_factory):
-    return run_page("docs/architecture.md", tmp_path_factory.mktemp("architecture"), __name__="new_losses")
+    return run_page("docs/extending.md", tmp_path_factory.mktemp("extending"))
 
 
 def test_readme(tmp_path):
@@ -147,10 +147,21 @@ def test_native_calls_for_pytorch_metric_learning(recipes):
         torch.testing.assert_close(*((value, *torch.autograd.grad(value, x)) for value in values))
 
 
+def faces_in_float32():
+    return {key: value.float() if value.is_floating_point() else value for key, value in faces().items()}
+
+
 def test_a_new_margin_takes_one_file(backend, new_losses):
-    arguments = {key: value.float() if value.is_floating_point() else value for key, value in faces().items()}
     dense = head(lambda c, angle, x: 1 - 2 * (angle + 0.4) / math.pi)
-    assert_matches(backend, "", arguments, dense=dense, fused=new_losses["linear_face"])
+    assert_matches(backend, "", faces_in_float32(), dense=dense, fused=new_losses["linear_face"])
+
+
+def test_a_formula_on_the_other_classes_takes_one_file(backend, new_losses):
+    def dense(x, W, labels):
+        target = reference.own(reference.cosines(x, W), labels)[:, None] - 0.35
+        return head(lambda c, *_: c - 0.35, 32, lambda c: torch.where(c > target, 1.2 * c + 0.2, c))(x, W, labels)
+
+    assert_matches(backend, "", faces_in_float32(), dense=dense, fused=new_losses["mv_softmax"])
 
 
 def test_a_new_pair_loss_takes_one_file(backend, new_losses):

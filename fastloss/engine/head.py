@@ -62,9 +62,10 @@ class _HeadRows(torch.autograd.Function):
         scale: Number,
         labels: Tensor | None,
         classes: Tensor | None,
+        table: Tensor | None,
         plan: HeadPlan,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        rows, predicted, matrix, *saved = _head_forward(plan, x, weight, bias, classes, labels, scale)
+        rows, predicted, matrix, *saved = _head_forward(plan, x, weight, bias, classes, labels, scale, table)
         ctx.plan = plan
         ctx.save_for_backward(x, weight, bias, classes, *saved)
         ctx.mark_non_differentiable(predicted)
@@ -73,7 +74,7 @@ class _HeadRows(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_rows: Tensor | None, d_matrix: Tensor | None, _: None) -> Gradients:
-        return *_row_gradients(ctx, saved_tensors(ctx), d_rows, d_matrix), None, None, None
+        return *_row_gradients(ctx, saved_tensors(ctx), d_rows, d_matrix), None, None, None, None
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -111,7 +112,7 @@ class _WholeHead(torch.autograd.Function):
         loss_plan: LossPlan,
         plan: HeadPlan,
     ) -> tuple[Tensor, ...]:
-        rows, predicted, _, *saved = _head_forward(plan, x, weight, bias, classes, labels, scale)
+        rows, predicted, _, *saved = _head_forward(plan, x, weight, bias, classes, labels, scale, None)
         loss, slopes = _loss_forward(loss_plan, rows, m1, m2, m3, blend)
         ctx.plan, ctx.per_row = plan, _per_row(m2, m3)
         ctx.save_for_backward(slopes, x, weight, bias, classes, *saved)

@@ -10,9 +10,18 @@ import torch
 from torch import Tensor
 
 from fastloss import checks
+from fastloss.formulas.tracing import Formula
+from fastloss.plans import accumulator
 from fastloss.settings import force_backend
 
-_SCHEMA_TYPES = {bool: "bool", int: "SymInt", float: "float", str: "str", torch.dtype: "ScalarType"}
+_SCHEMA_TYPES = {
+    bool: "bool",
+    int: "SymInt",
+    float: "float",
+    str: "str",
+    torch.dtype: "ScalarType",
+    Formula | None: "str",
+}
 
 Routine = Callable[..., list[Tensor]]
 
@@ -28,6 +37,7 @@ def operator(name: str, plan_type: Any) -> Routine:
     which is all that tracing needs, and `<name>(plan, outputs, *tensors)` fills them.
     """
     fields = get_type_hints(plan_type)
+    formula_fields = [field for field, kind in fields.items() if kind == Formula | None]
 
     @cache
     def routines(backend: str) -> tuple[Routine, Callable[..., None]]:
@@ -37,6 +47,9 @@ def operator(name: str, plan_type: Any) -> Routine:
         return routines(plan.backend)[0](plan, *tensors)
 
     def run(plan: Any, *tensors: Any) -> list[Tensor]:
+        for field in formula_fields if name.endswith("forward") else ():
+            if formula := getattr(plan, field):
+                formula.require_unchanged()
         # Skipping autograd's bookkeeping saves a fifth of each small operation's time.
         with (
             torch._C._DisableAutocast(),
@@ -49,8 +62,10 @@ def operator(name: str, plan_type: Any) -> Routine:
 
     def unpacking(routine: Routine) -> Routine:
         def call(tensors: list[Tensor], present: list[bool], *values: Any) -> list[Tensor]:
-            given = iter(tensors)
-            return routine(plan_type(*values), *(next(given) if here else None for here in present))
+            given, plan = iter(tensors), plan_type(*values)
+            keys = {field: getattr(plan, field) for field in formula_fields}
+            plan = plan._replace(**{field: Formula.by_key[key] if key else None for field, key in keys.items()})
+            return routine(plan, *(next(given) if here else None for here in present))
 
         return call
 
@@ -67,7 +82,8 @@ def operator(name: str, plan_type: Any) -> Routine:
         exact = torch.float64 if tensors[0].dtype == torch.float64 else torch.float32
         zero = tensors[0].new_zeros((), dtype=exact)
         given = [t if isinstance(t, Tensor) else zero + t for t in tensors if t is not None]
-        return traced(given, [t is not None for t in tensors], *plan)
+        values = [value.key if isinstance(value, Formula) else "" if value is None else value for value in plan]
+        return traced(given, [t is not None for t in tensors], *values)
 
     return call
 
@@ -101,6 +117,18 @@ def saved_tensors(ctx: Any) -> tuple[Tensor, ...]:
 
 def needs_grad(value: object) -> bool:
     return isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled()
+
+
+def learned_first(numbers: dict[str, checks.Number]) -> tuple[dict[str, checks.Number], int]:
+    """A formula's numbers in the order that a plan names them, and how many need gradients."""
+    learned = {name: value for name, value in numbers.items() if needs_grad(value)}
+    return {**learned, **numbers}, len(learned)
+
+
+def number_table(numbers: dict[str, checks.Number], x: Tensor, product: torch.dtype) -> Tensor:
+    """[N, B], with at least one row."""
+    zeros = x.new_zeros(x.shape[0], dtype=accumulator(product))
+    return torch.stack([(zeros + value).to(zeros.dtype) for value in numbers.values()] or [zeros])
 
 
 def sparse_rows(rows: Tensor, values: Tensor, like: Tensor) -> Tensor:

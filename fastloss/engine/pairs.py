@@ -16,7 +16,8 @@ _pair_backward = operator("pair_backward", PairPlan)
 class _Pairs(torch.autograd.Function):
     """Returns the loss, and with `details` each anchor's [4, B] terms and its [3, B] triplets of each kind.
 
-    With `labels=None` the anchors are class proxies: each is labelled by its place.
+    With `reduction="pools"` the terms stand in for the loss. With `labels=None` the anchors are class proxies: each is
+    labelled by its place.
     """
 
     @staticmethod
@@ -24,6 +25,7 @@ class _Pairs(torch.autograd.Function):
         ctx: Any,
         x: Tensor,
         refs: Tensor | None,
+        table: Tensor | None,
         labels: Tensor | None,
         ref_labels: Tensor | None,
         self_index: Tensor | None,
@@ -34,10 +36,13 @@ class _Pairs(torch.autograd.Function):
         details: bool,
         plan: PairPlan,
     ) -> tuple[Tensor, ...]:
-        loss, terms, kinds, *saved = _pair_forward(plan, x, refs, labels, ref_labels, self_index, a, b, c, epsilon)
+        loss, terms, kinds, *saved = _pair_forward(
+            plan, x, refs, labels, ref_labels, self_index, table, a, b, c, epsilon
+        )
         ctx.plan = plan
         # The back end keeps its own copy of the refs, so a queue may move on before the backward pass.
-        ctx.save_for_backward(x, refs if plan.need_refs else None, labels, self_index, terms, *saved)
+        ctx.save_for_backward(x, refs if plan.need_refs else None, labels, self_index, table, terms, *saved)
+        loss = terms.clone() if plan.reduction == "pools" else loss
         if not details:
             return (loss,)
         ctx.mark_non_differentiable(terms, kinds)
@@ -46,12 +51,13 @@ class _Pairs(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-        x, refs, *saved = saved_tensors(ctx)
-        plan = ctx.plan
+        (x, refs, labels, self_index, table, *saved), plan = saved_tensors(ctx), ctx.plan
         if upstream is None:
-            return (None,) * 11
-        dx, d_refs = _pair_backward(plan, x, refs, upstream, *saved)
-        return dx if plan.need_x else None, d_refs if plan.need_refs else None, *(None,) * 9
+            return (None,) * 12
+        by_part = upstream[:2] if plan.reduction == "pools" else upstream.expand(2, x.shape[0])
+        dx, d_refs, d_learned = _pair_backward(plan, x, refs, by_part, labels, self_index, table, *saved)
+        d_table = torch.cat([d_learned, torch.zeros_like(table[plan.learned :])]) if plan.learned else None
+        return dx if plan.need_x else None, d_refs if plan.need_refs else None, d_table, *(None,) * 9
 
 
 pair_loss = entry(_Pairs)

@@ -26,6 +26,12 @@ def as_tensor(option: Number, like: Tensor) -> Tensor:
     return option.to(like.dtype) if isinstance(option, Tensor) else like.new_full((), option)
 
 
+def own_copy(terms: Tensor, scores: Tensor, *others: object) -> Tensor:
+    """A formula's terms as a tensor that may be overwritten: they can be its input, a slope, or one number a row."""
+    shared = terms.shape != scores.shape or any(terms is other for other in (scores, *others))
+    return terms.expand_as(scores).clone() if shared else terms
+
+
 def mask_or_none(mask: Tensor) -> Tensor | None:
     """None where the host can see that the mask marks nothing."""
     return None if on_host(mask) and not mask.any() else mask

@@ -1,21 +1,6 @@
 """The mathematics, written once for both back ends.
 
-A formula is a plain function of tensors that uses operators, `xp` and other formulas. The PyTorch
-back end calls it as it is; `kernels.lowering` rebuilds it as a Triton function.
+The functions in `geometry`, `margins`, `objectives`, `sgd` and `triplets` use operators, `xp` and each other. The
+PyTorch back end calls them as they are, and `kernels.common.lowering` rebuilds them as Triton functions. A `formula`,
+such as a user's or those in `pairs`, is ordinary PyTorch, which `tracing` turns into such a function with its slopes.
 """
-
-from collections.abc import Callable
-from typing import Any, TypeVar
-
-Formula = Callable[..., Any]
-F = TypeVar("F", bound=Formula)
-
-FORMULAS: dict[str, Formula] = {}
-
-
-def formula(function: F) -> F:
-    """Register a formula. Plans refer to it by name, as operators cannot take functions."""
-    if FORMULAS.get(function.__name__, function).__module__ != function.__module__:
-        raise ValueError(f"{FORMULAS[function.__name__].__module__} has a formula named {function.__name__} already")
-    FORMULAS[function.__name__] = function
-    return function

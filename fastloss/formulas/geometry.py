@@ -2,25 +2,22 @@
 
 from torch import Tensor
 
-from fastloss.formulas import formula, xp
+from fastloss.formulas import xp
 
 LOG2_E = 1.4426950408889634
 LN_2 = 0.6931471805599453
 
 
-@formula
 def divisor(norm: Tensor) -> Tensor:
     """What a vector is divided by: 1 if it is nearly zero, and NaN if it is not finite."""
     return xp.where(norm < 1e-12, 1.0, norm) + norm * 0.0
 
 
-@formula
 def tangent(gradient: Tensor, unit: Tensor, radial: Tensor, inverse: Tensor) -> Tensor:
     """From the gradient of a / |a| to that of a, where radial = gradient . unit and inverse = 1 / |a|."""
     return (gradient - radial * unit) * inverse
 
 
-@formula
 def cosine_and_sine(x_unit: Tensor, w_unit: Tensor) -> tuple[Tensor, Tensor]:
     cos = xp.row_dot(x_unit, w_unit)
     # 1 - cos^2 has no digits left at small angles; the perpendicular part does.
@@ -28,7 +25,6 @@ def cosine_and_sine(x_unit: Tensor, w_unit: Tensor) -> tuple[Tensor, Tensor]:
     return cos, xp.where(xp.abs(cos) < 0.5, from_cos, xp.row_norm(w_unit - cos * x_unit))
 
 
-@formula
 def target_gain(
     x_norm: Tensor, w_norm: Tensor, scale: Tensor, normalize_x: bool, normalize_weight: bool, true_norms: bool
 ) -> tuple[Tensor, Tensor]:
@@ -42,7 +38,6 @@ def target_gain(
     return x_gain, w_gain
 
 
-@formula
 def row_gradients(
     x: Tensor,
     w: Tensor,
@@ -78,7 +73,6 @@ def row_gradients(
 NEAR = 2.0**-6
 
 
-@formula
 def deficit(norm: Tensor) -> Tensor:
     """What a vector adds to 1 - cos beyond half the squared distance: 1/2 if it is too short to normalise."""
     return xp.where(norm < 1e-12, 0.5, 0.0)

@@ -5,32 +5,28 @@ A margin takes (cos, sin, m1, m2) and returns that value, its slope in cos and i
 
 from torch import Tensor
 
-from fastloss.formulas import formula, xp
+from fastloss.formulas import xp
 
 PI = 3.141592653589793
 
 Margined = tuple[Tensor, Tensor, Tensor]
 
 
-@formula
 def no_margin(cos: Tensor, sin: Tensor, m1: Tensor, m2: Tensor) -> Margined:
     zero = xp.zeros_like(cos)
     return cos, zero + 1.0, zero
 
 
-@formula
 def margined_angle(cos: Tensor, sin: Tensor, m1: Tensor, m2: Tensor) -> Tensor:
     return m1 * xp.atan2(sin, cos) + m2
 
 
-@formula
 def cosine_of(angle: Tensor, sin: Tensor, m1: Tensor) -> Margined:
     """cos(m1 theta + m2). The floor bounds the slope at theta = 0 and pi, where it has no direction."""
     fall = xp.sin(angle)
     return xp.cos(angle), m1 * fall / xp.maximum(sin, 1e-6), -fall
 
 
-@formula
 def until_pi(angle: Tensor, sin: Tensor, m1: Tensor, value: Tensor, d_cos: Tensor, d_m2: Tensor) -> Margined:
     """The angle's cosine from 0 to pi, 1 below 0, and the given value and slopes past pi."""
     within, within_d_cos, within_d_m2 = cosine_of(xp.maximum(angle, 0.0), sin, m1)
@@ -38,18 +34,15 @@ def until_pi(angle: Tensor, sin: Tensor, m1: Tensor, value: Tensor, d_cos: Tenso
     return xp.where(past, value, within), xp.where(past, d_cos, within_d_cos), xp.where(past, d_m2, within_d_m2)
 
 
-@formula
 def wrap(cos: Tensor, sin: Tensor, m1: Tensor, m2: Tensor) -> Margined:
     return cosine_of(margined_angle(cos, sin, m1, m2), sin, m1)
 
 
-@formula
 def clip(cos: Tensor, sin: Tensor, m1: Tensor, m2: Tensor) -> Margined:
     zero = xp.zeros_like(cos)
     return until_pi(margined_angle(cos, sin, m1, m2), sin, m1, zero - 1.0, zero, zero)
 
 
-@formula
 def linear(cos: Tensor, sin: Tensor, m1: Tensor, m2: Tensor) -> Margined:
     """ArcFace: cos(theta + m), and cos(theta) - m sin(m) past pi."""
     lift = xp.sin(m2)
@@ -57,13 +50,11 @@ def linear(cos: Tensor, sin: Tensor, m1: Tensor, m2: Tensor) -> Margined:
     return until_pi(angle, sin, m1, cos - m2 * lift, xp.zeros_like(cos) + 1.0, -lift - m2 * xp.cos(m2))
 
 
-@formula
 def continuous(cos: Tensor, sin: Tensor, m1: Tensor, m2: Tensor) -> Margined:
     angle = margined_angle(cos, sin, m1, m2)
     return until_pi(angle, sin, m1, cos - 1.0 + xp.cos(m2), xp.zeros_like(cos) + 1.0, -xp.sin(m2))
 
 
-@formula
 def unfold(cos: Tensor, sin: Tensor, m1: Tensor, m2: Tensor) -> Margined:
     """L-Softmax's psi, (-1)^k cos(angle) - 2k, which is cos(angle - k pi) - 2k."""
     angle = xp.maximum(margined_angle(cos, sin, m1, m2), 0.0)
@@ -72,7 +63,6 @@ def unfold(cos: Tensor, sin: Tensor, m1: Tensor, m2: Tensor) -> Margined:
     return value - 2.0 * half_turns, d_cos, d_m2
 
 
-@formula
 def linear_or_unfold(cos: Tensor, sin: Tensor, m1: Tensor, m2: Tensor) -> Margined:
     """The default rule past pi, for an m1 whose value only the device knows."""
     value, d_cos, d_m2 = linear(cos, sin, m1, m2)

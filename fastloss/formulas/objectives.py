@@ -5,31 +5,29 @@ sigmoid: nothing cancels on a confident row. An objective takes (others, target)
 loss and its slope in each.
 """
 
+from collections.abc import Callable
+
 from torch import Tensor
 
-from fastloss.formulas import Formula, formula, xp
+from fastloss.formulas import xp
 
 
-@formula
 def cross_entropy(others: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     wrong = xp.sigmoid(others - target)
     return xp.softplus(others - target), wrong, -wrong
 
 
-@formula
 def others_only(others: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Proxy-NCA as published: the target is not in the denominator."""
     one = xp.zeros_like(target) + 1.0
     return others - target, one, -one
 
 
-@formula
 def target_logit(others: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     zero = xp.zeros_like(target)
     return target, zero, zero + 1.0
 
 
-@formula
 def row_loss(
     others: Tensor,
     total: Tensor,
@@ -43,8 +41,8 @@ def row_loss(
     m3: Tensor,
     blend: Tensor,
     smoothing: Tensor,
-    margin: Formula,
-    objective: Formula,
+    margin: Callable,
+    objective: Callable,
     easy_margin: bool,
     straight_through: bool,
     smooth: bool,

@@ -1,188 +1,105 @@
-"""The terms of the pair losses.
+"""The pair losses: a positive pair's term, a negative pair's, and an anchor's loss from the two pools.
 
-A pooled loss is three formulas, which share up to three numbers (a, b, c):
-
-- `negative(v, a, b, c)`: a negative pair's term from its similarity or distance v, and the slope in v.
-- `positive(v, rivals, a, b, c)`: the same for a positive pair, then the slope in `rivals`, which is
-  the anchor's pooled negatives.
-- `combine(positives, negatives, n_positive, n_negative, a, b, c)`: from the two pools to the
-  anchor's loss in two parts, what each part adds to its divisor, and the slopes in the two pools.
-  The positives' gradient is divided as the first part is, and the negatives' as the second.
+s is a similarity and d a distance.
 """
 
 from torch import Tensor
+from torch.nn.functional import softplus
 
-from fastloss.formulas import formula, xp
+from fastloss.formulas.tracing import AnchorFormula, formula
 
-Slope = Tensor | float
-Negative = tuple[Tensor, Slope]
-Positive = tuple[Tensor, Slope, Slope]
-Combined = tuple[Tensor, Tensor, Tensor, Tensor, Slope, Slope]
+AnchorLoss = tuple[Tensor | float, ...]
 
 
 @formula
-def contrastive_positive(d: Tensor, rivals: Tensor, margin: Tensor, b: Tensor, c: Tensor) -> Positive:
-    return 0.5 * d * d, d, 0.0
+def contrastive_positive(d: Tensor) -> tuple[Tensor, Tensor]:
+    return 0.5 * d * d, d
 
 
 @formula
-def contrastive_negative(d: Tensor, margin: Tensor, b: Tensor, c: Tensor) -> Negative:
-    excess = xp.minimum(d - margin, 0.0)
+def contrastive_negative(d: Tensor, margin: Tensor) -> tuple[Tensor, Tensor]:
+    excess = (d - margin).clamp(max=0)
     return 0.5 * excess * excess, excess
 
 
-@formula
-def over_all_pairs(
-    positives: Tensor,
-    negatives: Tensor,
-    n_positive: Tensor,
-    n_negative: Tensor,
-    a: Tensor,
-    b: Tensor,
-    c: Tensor,
-) -> Combined:
-    pairs = n_positive + n_negative
-    return positives, negatives, pairs, pairs, 1.0, 1.0
+@AnchorFormula
+def over_all_pairs(positives: Tensor, negatives: Tensor, positive_count: Tensor, negative_count: Tensor) -> AnchorLoss:
+    pairs = positive_count + negative_count
+    return positives, negatives, pairs, pairs
 
 
 @formula
-def hinge_positive(d: Tensor, rivals: Tensor, near: Tensor, far: Tensor, c: Tensor) -> Positive:
+def hinge_positive(d: Tensor, near: Tensor) -> Tensor:
     """The contrastive loss without its squares, and with a margin on each side."""
-    return xp.maximum(d - near, 0.0), xp.above(d, near), 0.0
+    return (d - near).relu()
 
 
 @formula
-def hinge_negative(d: Tensor, near: Tensor, far: Tensor, c: Tensor) -> Negative:
-    short = xp.maximum(far - d, 0.0)
-    return short, -xp.above(short, 0.0)
+def hinge_negative(d: Tensor, far: Tensor) -> Tensor:
+    return (far - d).relu()
+
+
+@AnchorFormula
+def over_each_kind(positives: Tensor, negatives: Tensor, positive_count: Tensor, negative_count: Tensor) -> AnchorLoss:
+    return positives, negatives, positive_count, negative_count
 
 
 @formula
-def over_each_kind(
-    positives: Tensor,
-    negatives: Tensor,
-    n_positive: Tensor,
-    n_negative: Tensor,
-    a: Tensor,
-    b: Tensor,
-    c: Tensor,
-) -> Combined:
-    return positives, negatives, n_positive, n_negative, 1.0, 1.0
+def npair_positive(s: Tensor, negatives: Tensor, scale: Tensor) -> Tensor:
+    return softplus(negatives - scale * s)
 
 
 @formula
-def npair_positive(s: Tensor, rivals: Tensor, scale: Tensor, b: Tensor, c: Tensor) -> Positive:
-    behind = rivals - scale * s
-    wrong = xp.sigmoid(behind)
-    return xp.softplus(behind), -scale * wrong, wrong
+def npair_negative(s: Tensor, scale: Tensor) -> Tensor:
+    return scale * s
+
+
+@AnchorFormula
+def over_positives(positives: Tensor, positive_count: Tensor) -> AnchorLoss:
+    return positives, 0.0, positive_count, positive_count
 
 
 @formula
-def npair_negative(s: Tensor, scale: Tensor, b: Tensor, c: Tensor) -> Negative:
-    return scale * s, scale
+def multi_similarity_positive(s: Tensor, alpha: Tensor, base: Tensor) -> Tensor:
+    return alpha * (base - s)
 
 
 @formula
-def over_positives(
-    positives: Tensor,
-    negatives: Tensor,
-    n_positive: Tensor,
-    n_negative: Tensor,
-    a: Tensor,
-    b: Tensor,
-    c: Tensor,
-) -> Combined:
-    return positives, xp.zeros_like(positives), n_positive, n_positive, 1.0, 0.0
+def multi_similarity_negative(s: Tensor, beta: Tensor, base: Tensor) -> Tensor:
+    return beta * (s - base)
+
+
+@AnchorFormula
+def multi_similarity_anchor(positives: Tensor, negatives: Tensor, alpha: Tensor, beta: Tensor) -> AnchorLoss:
+    return softplus(positives) / alpha, softplus(negatives) / beta, 1.0, 1.0
 
 
 @formula
-def multi_similarity_positive(s: Tensor, rivals: Tensor, alpha: Tensor, beta: Tensor, base: Tensor) -> Positive:
-    return alpha * (base - s), -alpha, 0.0
+def circle_positive(s: Tensor, margin: Tensor, gamma: Tensor) -> Tensor:
+    return -gamma * (1 + margin - s).relu().detach() * (s - (1 - margin))
 
 
 @formula
-def multi_similarity_negative(s: Tensor, alpha: Tensor, beta: Tensor, base: Tensor) -> Negative:
-    return beta * (s - base), beta
+def circle_negative(s: Tensor, margin: Tensor, gamma: Tensor) -> Tensor:
+    return gamma * (s + margin).relu().detach() * (s - margin)
+
+
+@AnchorFormula
+def circle_anchor(positives: Tensor, negatives: Tensor, positive_count: Tensor, negative_count: Tensor) -> AnchorLoss:
+    has_both = positive_count * negative_count > 0
+    return softplus(positives + negatives), 0.0, has_both, has_both
 
 
 @formula
-def multi_similarity_anchor(
-    positives: Tensor,
-    negatives: Tensor,
-    n_positive: Tensor,
-    n_negative: Tensor,
-    alpha: Tensor,
-    beta: Tensor,
-    base: Tensor,
-) -> Combined:
-    one = xp.zeros_like(n_positive) + 1.0
-    pull, push = xp.softplus(positives) / alpha, xp.softplus(negatives) / beta
-    return pull, push, one, one, xp.sigmoid(positives) / alpha, xp.sigmoid(negatives) / beta
+def proxy_positive(s: Tensor, alpha: Tensor, margin: Tensor) -> Tensor:
+    return alpha * (margin - s)
 
 
 @formula
-def circle_positive(s: Tensor, rivals: Tensor, margin: Tensor, gamma: Tensor, c: Tensor) -> Positive:
-    weight = -gamma * xp.maximum(1.0 + margin - s, 0.0)  # carries no gradient
-    return weight * (s - (1.0 - margin)), weight, 0.0
+def proxy_negative(s: Tensor, alpha: Tensor, margin: Tensor) -> Tensor:
+    return alpha * (s + margin)
 
 
-@formula
-def circle_negative(s: Tensor, margin: Tensor, gamma: Tensor, c: Tensor) -> Negative:
-    weight = gamma * xp.maximum(s + margin, 0.0)
-    return weight * (s - margin), weight
-
-
-@formula
-def circle_anchor(
-    positives: Tensor,
-    negatives: Tensor,
-    n_positive: Tensor,
-    n_negative: Tensor,
-    a: Tensor,
-    b: Tensor,
-    c: Tensor,
-) -> Combined:
-    both = positives + negatives
-    counted, slope = xp.above(n_positive * n_negative, 0.0), xp.sigmoid(both)
-    return xp.softplus(both), xp.zeros_like(both), counted, counted, slope, slope
-
-
-@formula
-def proxy_positive(c: Tensor, rivals: Tensor, alpha: Tensor, margin: Tensor, unused: Tensor) -> Positive:
-    return alpha * (margin - c), -alpha, 0.0
-
-
-@formula
-def proxy_negative(c: Tensor, alpha: Tensor, margin: Tensor, unused: Tensor) -> Negative:
-    return alpha * (c + margin), alpha
-
-
-@formula
-def proxy_as_anchor(
-    positives: Tensor,
-    negatives: Tensor,
-    n_positive: Tensor,
-    n_negative: Tensor,
-    a: Tensor,
-    b: Tensor,
-    c: Tensor,
-) -> Combined:
-    in_batch, one = xp.above(n_positive, 0.0), xp.zeros_like(n_positive) + 1.0
-    return xp.softplus(positives), xp.softplus(negatives), in_batch, one, xp.sigmoid(positives), xp.sigmoid(negatives)
-
-
-@formula
-def triplet_term(gap: Tensor, margin: Tensor, soft: bool) -> tuple[Tensor, Tensor]:
-    """The term, and its slope in the positive's distance."""
-    if soft:
-        term, slope = xp.softplus(margin - gap), xp.sigmoid(margin - gap)
-    else:
-        term = xp.maximum(margin - gap, 0.0)
-        slope = xp.above(term, 0.0)
-    return term, slope
-
-
-@formula
-def triplet_kinds(gap: Tensor, margin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Whether a triplet is easy, semi-hard or hard."""
-    return (gap > 0.0) & (gap >= margin), (gap > 0.0) & (gap < margin), gap <= 0.0
+@AnchorFormula
+def proxy_as_anchor(positives: Tensor, negatives: Tensor, positive_count: Tensor) -> AnchorLoss:
+    return softplus(positives), softplus(negatives), positive_count > 0, 1.0

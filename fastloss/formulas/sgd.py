@@ -2,10 +2,7 @@
 
 from torch import Tensor
 
-from fastloss.formulas import formula
 
-
-@formula
 def sgd_step(
     weight: Tensor, velocity: Tensor, gradient: Tensor, rate: Tensor, momentum: Tensor, decay: Tensor, nesterov: bool
 ) -> tuple[Tensor, Tensor]:

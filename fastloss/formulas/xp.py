@@ -1,18 +1,22 @@
-"""What a formula may call, on tensors. `kernels.xp` has the same names for Triton."""
+"""What code for both back ends may call, on tensors. `kernels.common.xp` has the same names for Triton."""
 
 import torch
-from torch import Tensor, abs, atan2, cos, exp, floor, log, sigmoid, sin, sqrt, where, zeros_like
+from torch import Tensor, abs, acos, atan2, cos, exp, floor, log, log1p, pow, sigmoid, sin, sqrt, where, zeros_like
 
 __all__ = [
     "above",
     "abs",
+    "acos",
     "atan2",
+    "constant",
     "cos",
     "exp",
     "floor",
     "log",
+    "log1p",
     "maximum",
     "minimum",
+    "pow",
     "row_dot",
     "row_norm",
     "sigmoid",
@@ -25,6 +29,10 @@ __all__ = [
 
 maximum = torch.clamp_min  # these two take a number as well as a tensor
 minimum = torch.clamp_max
+
+
+def constant(value: float, like: Tensor) -> Tensor:
+    return like.new_full((), value)
 
 
 def above(a: Tensor, b: Tensor | float) -> Tensor:

@@ -11,10 +11,10 @@ from torch import Tensor
 from fastloss import checks
 from fastloss.checks import ANGLE, AT_LEAST_ONE, FINITE, NON_NEGATIVE, POSITIVE, Labels, Number
 from fastloss.distributed.head import over_mesh
-from fastloss.formulas import Formula, margins
+from fastloss.formulas import margins
 from fastloss.losses.head import Classes, Head, HeadResult, classify
 
-PAST_PI: dict[str, Formula] = {
+PAST_PI: dict[str, Callable] = {
     "linear": margins.linear,
     "continuous": margins.continuous,
     "clip": margins.clip,
@@ -202,7 +202,7 @@ def combined_head(
         checks.function("psi", psi)
         for value, neutral in ((m1, 1.0), (m2, 0.0), (m3, 0.0)):
             _require_value(value, neutral, "psi replaces the margins: leave m1 = 1, m2 = 0 and m3 = 0")
-        margin: Formula = margins.no_margin
+        margin: Callable = margins.no_margin
     elif isinstance(m1, Tensor):
         margin = margins.linear_or_unfold if past_pi is None else PAST_PI[past_pi]
     elif m1 == 1 and not isinstance(m2, Tensor) and m2 == 0:

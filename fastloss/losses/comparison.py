@@ -8,10 +8,10 @@ from torch import Tensor
 from fastloss import checks, settings
 from fastloss.checks import Labels, Number
 from fastloss.distributed import exchange
-from fastloss.engine.operators import needs_grad
+from fastloss.engine.operators import learned_first, needs_grad, number_table
 from fastloss.engine.pairs import pair_loss
 from fastloss.engine.precision import product_dtype
-from fastloss.formulas import Formula
+from fastloss.formulas.tracing import AnchorFormula, Pool
 from fastloss.plans import PairPlan
 
 
@@ -27,19 +27,18 @@ TripletResult = Tensor | tuple[Tensor, TripletStats]
 
 
 class Pooled(NamedTuple):
-    """A loss that pools each anchor's positives and negatives; `formulas.pairs` describes the formulas."""
+    """A loss that pools each anchor's positives and its negatives, and combines the two in the same kernel."""
 
-    positive: Formula
-    negative: Formula
-    combine: Formula
-    numbers: tuple[Number, ...]  # up to three, for the formulas
+    positives: Pool
+    negatives: Pool
+    combine: AnchorFormula
+    numbers: dict[str, Number]  # one that `combine` takes gets no gradient
     measure: str = "dot"
     normalize: bool = True
-    soft_positives: bool = True  # pooled by log-sum-exp; otherwise summed
-    soft_negatives: bool = True
+    overlap: bool = False  # the negatives' pool takes the positives too
     split: bool = False  # `combine` gives its two parts different divisors
     symmetric: bool = False  # a pair's slope depends on nothing but that pair
-    epsilon: Number | None = None  # multi-similarity's mining, for similarities with two soft pools
+    epsilon: Number | None = None  # multi-similarity's mining, for similarities with two log-sum-exps
     least_positive: float = float("inf")  # which takes the least similar positive to be at most this
 
 
@@ -104,11 +103,11 @@ def _across_ranks(
         (own_labels, vectors, ref_labels, own), (_, rows, label_rows, _) = exchange.agree(group, checked)
         vectors, ref_labels = rows.gather(vectors), label_rows.gather(ref_labels)
         own = torch.where(own < 0, own, own + rows.own.start)
-    local = "none" if reduction == "none" else "sum"
+    local = "sum" if reduction == "mean" else reduction
     value, terms, kinds = run(
         x, own_labels, loss, local, ignore_index, vectors, ref_labels, own, active=active, details=True
     )
-    if reduction != "none":
+    if local == "sum":
         value = exchange.summed(value, group)
     if reduction == "mean":
         value = value / exchange.reduced(terms[2].sum(), group).clamp(min=1.0)
@@ -145,27 +144,46 @@ def run(
     proxies, others = labels is None, x if refs is None else refs
     embeddings, weights = (others, x) if proxies else (x, others)
     product = product_dtype(embeddings, weights, allow_half=loss.measure == "dot")
-    if isinstance(loss, Pooled):
-        numbers = (*loss.numbers, *(0.0,) * (3 - len(loss.numbers)), 0.0 if loss.epsilon is None else loss.epsilon)
-        formulas = (loss.positive.__name__, loss.negative.__name__, loss.combine.__name__)
-        pools = (loss.soft_positives, loss.soft_negatives, loss.split, loss.epsilon is not None, loss.least_positive)
-        mining = ("pooled", *formulas, *pools, False, False, False)
-    else:
-        numbers = (loss.margin, loss.lower, loss.margin if loss.upper is None else loss.upper, 0.0)
-        mining = (loss.mining, "", "", "", False, False, False, False, 0.0, loss.soft, loss.upper is None, loss.stats)
     plan = PairPlan(
-        settings.backend_for(x, product),
-        product,
-        settings.workspace_limit(x if proxies else None),
-        loss.measure,
-        loss.normalize or loss.measure == "cosine",
-        *mining,
-        active=active,
+        backend=settings.backend_for(x, product),
+        product=product,
+        workspace=settings.workspace_limit(x if proxies else None),
+        measure=loss.measure,
+        normalize=loss.normalize or loss.measure == "cosine",
         reduction=reduction,
+        active=active,
         ignore_index=ignore_index,
         need_x=needs_grad(x),
         need_refs=needs_grad(refs),
         mirrored=refs is None,
-        symmetric=refs is None and isinstance(loss, Pooled) and loss.symmetric and reduction != "none",
+        mining="pooled" if isinstance(loss, Pooled) else loss.mining,
     )
-    return pair_loss(x, refs, labels, ref_labels, self_index, *numbers, details, plan)
+    if isinstance(loss, Pooled):
+        plan, table, (a, b, c) = _plan_pools(plan, loss, x)
+        epsilon = 0.0 if loss.epsilon is None else loss.epsilon
+    else:
+        plan, table = plan._replace(soft=loss.soft, open_window=loss.upper is None, stats=loss.stats), None
+        a, b, c, epsilon = loss.margin, loss.lower, loss.margin if loss.upper is None else loss.upper, 0.0
+    return pair_loss(x, refs, table, labels, ref_labels, self_index, a, b, c, epsilon, details, plan)
+
+
+def _plan_pools(plan: PairPlan, loss: Pooled, x: Tensor) -> tuple[PairPlan, Tensor | None, list[Number]]:
+    """Also returns the formulas' numbers: as a table, or as three scalars, which take no launch."""
+    numbers, learned = learned_first(loss.numbers)
+    plan = plan._replace(
+        positive=loss.positives.formula,
+        negative=loss.negatives.formula,
+        combine=loss.combine,
+        numbers=" ".join(list(numbers)),
+        learned=learned,
+        lse_positives=loss.positives.reduction == "logsumexp",
+        lse_negatives=loss.negatives.reduction == "logsumexp",
+        overlap=loss.overlap,
+        split=loss.split,
+        symmetric=loss.symmetric and plan.mirrored and plan.reduction != "none" and not learned,
+        filtered=loss.epsilon is not None,
+        least_positive=loss.least_positive,
+    )
+    if learned or len(numbers) > 3 or any(isinstance(value, Tensor) and value.dim() > 0 for value in numbers.values()):
+        return plan, number_table(numbers, x, plan.product), [0.0] * 3
+    return plan, None, [*numbers.values(), *[0.0] * (3 - len(numbers))]

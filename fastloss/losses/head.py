@@ -12,7 +12,6 @@ from fastloss.checks import Labels, Number
 from fastloss.engine.head import head_loss, head_rows, whole_head
 from fastloss.engine.operators import needs_grad
 from fastloss.engine.precision import product_dtype
-from fastloss.formulas import Formula
 from fastloss.formulas.margins import no_margin
 from fastloss.formulas.objectives import cross_entropy
 from fastloss.plans import COS, HeadPlan, LossPlan
@@ -40,7 +39,7 @@ class Head(NamedTuple):
     scale: Number | None  # None leaves x unnormalised
     normalize_weight: bool = True
     bias: Tensor | None = None
-    margin: Formula = no_margin
+    margin: Callable = no_margin
     m1: Number = 1.0
     m2: Number = 0.0
     m3: Number = 0.0
@@ -49,7 +48,7 @@ class Head(NamedTuple):
     easy_margin: bool = False
     straight_through: bool = False
     filter_above: float = math.inf
-    objective: Formula = cross_entropy
+    objective: Callable = cross_entropy
 
 
 class Subset(NamedTuple):
@@ -107,7 +106,7 @@ def classify(
     ignore_index = checks.integer("ignore_index", ignore_index)
     smoothing = checks.constant("label_smoothing", label_smoothing, checks.FRACTION)
     stats = checks.flag("return_stats", return_stats)
-    subset = classes if isinstance(classes, Subset) else Subset(_checked_ids(classes, weight, labels, ignore_index))
+    subset = checked_subset(classes, weight, labels, ignore_index)
 
     plan = plan_head(
         x, weight, head, subset, ignore_index=ignore_index, smooth=smoothing > 0, stats=stats, matrix=False
@@ -123,7 +122,7 @@ def classify(
             return loss
         rows, predicted = extras
     else:
-        rows, _, predicted = head_rows(*inputs, plan)
+        rows, _, predicted = head_rows(*inputs, None, plan)
         if subset.merge is not None:
             rows, predicted = subset.merge(rows, predicted)
         loss = finish(rows, head, plan.backend, reduction, smoothing)
@@ -163,6 +162,10 @@ def _custom_margin(cos: Tensor, head: Head) -> Tensor:
         raise ValueError(f"psi must return a tensor of shape {list(cos.shape)}, got {came}")
     value = value.to(cos.dtype) + (through if head.straight_through else through.detach())  # keeps a NaN
     return torch.where(cos > 0, value, cos) if head.easy_margin else value
+
+
+def checked_subset(classes: Classes, weight: Tensor, labels: Tensor, ignore_index: int) -> Subset:
+    return classes if isinstance(classes, Subset) else Subset(_checked_ids(classes, weight, labels, ignore_index))
 
 
 def _checked_ids(classes: Labels | None, weight: Tensor, labels: Tensor, ignore_index: int) -> Tensor | None:

@@ -79,5 +79,5 @@ def _best_sub_center(logits: Tensor, weight: Tensor) -> Tensor:
 def _matrix(x: Tensor, weight: Tensor, head: Head, columns: Tensor | None) -> tuple[Tensor, Tensor, str]:
     flat, head = weight.flatten(0, -2), head._replace(bias=None)
     plan = plan_head(x, flat, head, Subset(), ignore_index=-1, smooth=False, stats=False, matrix=True)
-    rows, logits, _ = head_rows(x, flat, None, 1.0 if head.scale is None else head.scale, columns, None, plan)
+    rows, logits, _ = head_rows(x, flat, None, 1.0 if head.scale is None else head.scale, columns, None, None, plan)
     return _best_sub_center(logits, weight), rows, plan.backend

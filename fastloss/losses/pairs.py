@@ -12,6 +12,7 @@ from fastloss import checks
 from fastloss.checks import FINITE, NON_NEGATIVE, POSITIVE, Labels, Number, Rule
 from fastloss.distributed.exchange import Group
 from fastloss.formulas import pairs
+from fastloss.formulas.tracing import Pool
 from fastloss.losses.comparison import Pooled, Refs, TripletResult, Triplets, compare
 
 MINING = ("all", "hard", "semihard", "batch_hard", "nearest_semihard")
@@ -44,14 +45,12 @@ def contrastive(
     """d^2 / 2 for a positive pair and max(margin - d, 0)^2 / 2 for a negative, averaged over ordered pairs."""
     checks.embeddings("x", x)
     loss = Pooled(
-        pairs.contrastive_positive,
-        pairs.contrastive_negative,
-        pairs.over_all_pairs,
-        (checks.number("margin", margin, x, NON_NEGATIVE),),
+        positives=Pool(pairs.contrastive_positive, "sum"),
+        negatives=Pool(pairs.contrastive_negative, "sum"),
+        combine=pairs.over_all_pairs,
+        numbers={"margin": checks.number("margin", margin, x, NON_NEGATIVE)},
         measure="euclidean",
         normalize=checks.flag("normalize", normalize),
-        soft_positives=False,
-        soft_negatives=False,
         symmetric=True,
     )
     return _pooled(x, labels, loss, reduction, ignore_index, Refs(refs, ref_labels, self_index, process_group))
@@ -108,12 +107,11 @@ def npair(
     """log(1 + sum_n exp(scale (s_an - s_ap))), averaged over ordered positive pairs."""
     checks.embeddings("x", x)
     loss = Pooled(
-        pairs.npair_positive,
-        pairs.npair_negative,
-        pairs.over_positives,
-        (checks.number("scale", scale, x, POSITIVE),),
+        positives=Pool(pairs.npair_positive, "sum"),
+        negatives=Pool(pairs.npair_negative, "logsumexp"),
+        combine=pairs.over_positives,
+        numbers={"scale": checks.number("scale", scale, x, POSITIVE, learnable=True)},
         normalize=checks.flag("normalize", normalize),
-        soft_positives=False,
     )
     return _pooled(x, labels, loss, reduction, ignore_index, Refs(refs, ref_labels, self_index, process_group))
 
@@ -141,14 +139,14 @@ def multi_similarity(
 
 def multi_similarity_terms(x: Tensor, alpha: Number, beta: Number, base: Number, epsilon: Number | None) -> Pooled:
     return Pooled(
-        pairs.multi_similarity_positive,
-        pairs.multi_similarity_negative,
-        pairs.multi_similarity_anchor,
-        (
-            checks.number("alpha", alpha, x, POSITIVE),
-            checks.number("beta", beta, x, POSITIVE),
-            checks.number("base", base, x, FINITE),
-        ),
+        positives=Pool(pairs.multi_similarity_positive, "logsumexp"),
+        negatives=Pool(pairs.multi_similarity_negative, "logsumexp"),
+        combine=pairs.multi_similarity_anchor,
+        numbers={
+            "alpha": checks.number("alpha", alpha, x, POSITIVE),
+            "beta": checks.number("beta", beta, x, POSITIVE),
+            "base": checks.number("base", base, x, FINITE),
+        },
         epsilon=None if epsilon is None else checks.number("epsilon", epsilon, x, FINITE),
     )
 
@@ -173,5 +171,12 @@ def circle(
 
 
 def circle_terms(x: Tensor, margin: Number, gamma: Number) -> Pooled:
-    numbers = checks.number("margin", margin, x, FINITE), checks.number("gamma", gamma, x, POSITIVE)
-    return Pooled(pairs.circle_positive, pairs.circle_negative, pairs.circle_anchor, numbers)
+    return Pooled(
+        positives=Pool(pairs.circle_positive, "logsumexp"),
+        negatives=Pool(pairs.circle_negative, "logsumexp"),
+        combine=pairs.circle_anchor,
+        numbers={
+            "margin": checks.number("margin", margin, x, FINITE),
+            "gamma": checks.number("gamma", gamma, x, POSITIVE),
+        },
+    )

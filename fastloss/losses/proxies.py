@@ -7,6 +7,7 @@ from torch import Tensor
 from fastloss import checks
 from fastloss.checks import FINITE, POSITIVE, Labels, Number
 from fastloss.formulas import objectives, pairs
+from fastloss.formulas.tracing import Pool
 from fastloss.losses.classification import checked_scale
 from fastloss.losses.comparison import Pooled, run
 from fastloss.losses.head import Head, classify
@@ -39,7 +40,15 @@ def proxy_anchor(
     """Each proxy is an anchor, which pulls the batch's rows of its class and pushes away the rest."""
     checks.embeddings("x", x)
     checks.vectors("proxies", proxies, x)
-    numbers = checks.number("alpha", alpha, x, POSITIVE), checks.number("margin", margin, x, FINITE)
-    loss = Pooled(pairs.proxy_positive, pairs.proxy_negative, pairs.proxy_as_anchor, numbers, split=True)
+    loss = Pooled(
+        positives=Pool(pairs.proxy_positive, "logsumexp"),
+        negatives=Pool(pairs.proxy_negative, "logsumexp"),
+        combine=pairs.proxy_as_anchor,
+        numbers={
+            "alpha": checks.number("alpha", alpha, x, POSITIVE),
+            "margin": checks.number("margin", margin, x, FINITE),
+        },
+        split=True,
+    )
     ignore_index = checks.integer("ignore_index", ignore_index)
     return run(proxies, None, loss, "mean", ignore_index, x, checks.labels("labels", labels, x))[0]

@@ -15,6 +15,7 @@ import torch
 import fastloss
 from support import pair_reference, reference
 from support.compare import DTYPES, LIMITS
+from support.extensions import EXTENSIONS
 from support.pair_variants import PAIRS, pair_inputs
 from support.variants import HEADS, Variant, head_inputs
 
@@ -87,6 +88,10 @@ def _module(kind, variant, dtype, features, device, **options):
     return Prepared(fused, dense, arguments)
 
 
+def _extension(extension, dtype, features, device):
+    return Prepared(extension.fused, extension.dense, extension.inputs(dtype, features=features))
+
+
 def _sparse_sgd(dtype, features, device, momentum=0.0, nesterov=False):
     """The weights after two steps on every third row."""
     rows = torch.arange(0, 300, 3)
@@ -151,6 +156,10 @@ def _other_calls():
         yield Call(f"{name}-recomputed", partial(_function, (HEADS | PAIRS)[name]), workspace=1)
     for kind, loss in [(nn.ArcFace, "arcface"), (nn.Center, "center"), (nn.Circle, "circle"), (nn.Triplet, "triplet")]:
         yield Call(f"{loss}-module", partial(_module, kind, Variant(loss)))
+    for name, extension in EXTENSIONS.items():
+        for dtype_name in DTYPE_NAMES if name == "curricular" else ["bf16"]:
+            yield Call(name, partial(_extension, extension), dtype_name)
+    yield Call("sphereface2-recomputed", partial(_extension, EXTENSIONS["sphereface2"]), "fp16", workspace=1)
     if find_spec("pytorch_metric_learning"):
         yield Call("drop-in-hinge", partial(_drop_in, "ContrastiveLoss", None), "fp32", waits=True)
         yield Call("drop-in-mined", partial(_drop_in, "CircleLoss", "MultiSimilarityMiner"), "fp32", waits=True)

@@ -16,6 +16,7 @@ from fastloss.dropin.pml.base import FusedLoss
 from fastloss.dropin.pml.coverage import COSINE, Measure, measure_of, reduction_of
 from fastloss.dropin.pml.mined import Rule
 from fastloss.formulas import pairs
+from fastloss.formulas.tracing import Pool
 from fastloss.losses.comparison import Pooled, Refs, Triplets, compare
 from fastloss.losses.pairs import circle_terms, multi_similarity_terms
 
@@ -38,15 +39,14 @@ class ContrastiveLoss(PairLoss, original.ContrastiveLoss):
     _measures, _numbers = _DISTANCES, ("pos_margin", "neg_margin")
 
     def _terms(self, x: Tensor, rule: Rule, measure: Measure) -> Pooled:
-        margins = (self.pos_margin, self.neg_margin)
+        margins = {"near": self.pos_margin, "far": self.neg_margin}
         return Pooled(
-            pairs.hinge_positive,
-            pairs.hinge_negative,
-            pairs.over_each_kind,
-            tuple(1 - margin for margin in margins) if measure == COSINE else margins,
-            *measure,
-            soft_positives=False,
-            soft_negatives=False,
+            positives=Pool(pairs.hinge_positive, "sum"),
+            negatives=Pool(pairs.hinge_negative, "sum"),
+            combine=pairs.over_each_kind,
+            numbers={name: 1 - margin for name, margin in margins.items()} if measure == COSINE else margins,
+            measure=measure.name,
+            normalize=measure.normalize,
             split=True,
             symmetric=True,
         )

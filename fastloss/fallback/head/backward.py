@@ -68,7 +68,7 @@ def _logit_gradient(others: OtherClasses, tile: ClassTile, d_rows: Tensor, d_mat
         if others.is_kept(tile):
             values, offset = others.kept.exponentials[tile.center_span], others.kept.offsets[tile.number]
         else:
-            values, offset, _, _ = others.exponentials(tile)
+            values, offset, *_ = others.exponentials(tile)
         # A total is at least 1, or 0 with no other class.
         by_row = (offset - state.offset).exp2_() * d_rows[OTHERS] / state.total.clamp(min=1.0)
         if not others.plan.smooth:

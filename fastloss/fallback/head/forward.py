@@ -24,6 +24,7 @@ def allocate_head_forward(
         inverse_norms=x.new_empty((norms if plan.normalize_weight else 0, 1), dtype=exact),
         exponentials=on_huge_pages(x.new_empty((tiling.kept * centers, batch), dtype=tiling.backward)),
         offsets=x.new_empty(((tiling.kept + tiling.size - 1) // tiling.size, batch), dtype=exact),
+        numbers=x.new_empty((plan.table_rows, batch), dtype=exact),
     )
     return [rows, predicted, on_huge_pages(matrix), places, state, *kept]
 
@@ -37,6 +38,7 @@ def head_forward(
     classes: Tensor | None,
     labels: Tensor | None,
     scale: Number,
+    table: Tensor | None,
 ) -> None:
     rows, predicted, matrix, place_table, state, *kept = results
     if not len(x):
@@ -46,6 +48,8 @@ def head_forward(
     batch = Batch(plan, x, places, RowState._make(state))
     batch.forward(weight, bias=bias, classes=classes, scale=scale, rows=rows)
     others = OtherClasses(batch, weight, bias=bias, classes=classes, kept=KeptTiles._make(kept))
+    if table is not None:
+        others.kept.numbers[:] = table
     if plan.matrix:
         others.fill_matrix(matrix)
     else:

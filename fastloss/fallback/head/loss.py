@@ -5,8 +5,7 @@ from torch import Tensor
 
 from fastloss.checks import Number
 from fastloss.fallback.common import as_tensor
-from fastloss.formulas import FORMULAS
-from fastloss.formulas.objectives import row_loss
+from fastloss.formulas import margins, objectives
 from fastloss.plans import BIAS, COS, COUNT, D_M2, D_M3, GAIN, HAS_TARGET, OTHERS, SIN, TOTAL, LossPlan
 
 
@@ -16,7 +15,7 @@ def loss_forward(
     loss, slopes = results
     slopes[SIN:D_M2] = 0.0
     values, slopes[OTHERS], slopes[TOTAL], slopes[COS], slopes[GAIN], slopes[BIAS], slopes[D_M2], slopes[D_M3] = (
-        row_loss(
+        objectives.row_loss(
             others=rows[OTHERS],
             total=rows[TOTAL],
             cos=rows[COS],
@@ -29,8 +28,8 @@ def loss_forward(
             m3=as_tensor(m3, rows),
             blend=as_tensor(blend, rows),
             smoothing=as_tensor(plan.smoothing, rows),
-            margin=FORMULAS[plan.margin],
-            objective=FORMULAS[plan.objective],
+            margin=getattr(margins, plan.margin),
+            objective=getattr(objectives, plan.objective),
             easy_margin=plan.easy_margin,
             straight_through=plan.straight_through,
             smooth=plan.smoothing > 0,

@@ -11,14 +11,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastloss.fallback.common import divisors_of
+from fastloss.fallback.common import divisors_of, own_copy
 from fastloss.fallback.head.targets import Batch
 from fastloss.fallback.head.tiles import ClassTile, class_tiles, plan_tiles
 from fastloss.fallback.products import FLOAT16_HEADROOM, product, times
 from fastloss.formulas import xp
 from fastloss.formulas.geometry import LN_2, LOG2_E
 from fastloss.outputs import sub_centers
-from fastloss.plans import BEST, OTHERS, TOTAL
+from fastloss.plans import BEST, FIELDS, OTHERS, TOTAL
 
 NOT_SMOOTHED = -1.0  # stands for the exponential of a logit that label smoothing must not reach
 _LOWEST_OFFSET = -3e38
@@ -30,12 +30,14 @@ class KeptTiles(NamedTuple):
     inverse_norms: Tensor  # [C * K, 1]
     exponentials: Tensor  # [kept * K, B]
     offsets: Tensor  # [kept tiles, B], what was taken from their logits
+    numbers: Tensor  # [N, B], the formula's
 
 
 class Exponentials(NamedTuple):
     values: Tensor  # [T * K, B]; without smoothing, times the tile's factors, as both backward products want them
-    offset: Tensor  # [B], as are the sums
-    sums: Tensor
+    values_offset: Tensor  # [B]
+    sums: Tensor  # [1 + L, B]: of the exponentials, and of them times the slope in each learned number
+    offset: Tensor  # [B], of the sums
     logit_sums: Tensor | None  # with smoothing
 
 
@@ -66,18 +68,22 @@ class OtherClasses:
 
     def fill_statistics(self, rows: Tensor, predicted: Tensor) -> None:
         plan, state = self.plan, self.batch.state
-        offset, total = state.offset.fill_(_LOWEST_OFFSET), state.total.zero_()
+        offset, total = state.offset.fill_(_LOWEST_OFFSET), rows.new_zeros((1 + plan.learned, rows.shape[1]))
         for tile in self.tiles(find_norms=True):
             found = self.exponentials(tile, best=(rows[BEST], predicted) if plan.stats else None)
             higher = torch.maximum(offset, found.offset)
             total = torch.addcmul(total * (offset - higher).exp2_(), found.sums, (found.offset - higher).exp2_())
             offset = higher
             if self.is_kept(tile):
-                self.kept.exponentials[tile.center_span], self.kept.offsets[tile.number] = found.values, found.offset
+                self.kept.exponentials[tile.center_span] = found.values
+                self.kept.offsets[tile.number] = found.values_offset
             if found.logit_sums is not None:
                 rows[TOTAL].add_(found.logit_sums, alpha=LN_2)
             del found  # before the next tile's are made
-        state.offset[:], state.total[:], rows[OTHERS] = offset, total, (total.log2() + offset) * LN_2
+        state.offset[:], state.total[:] = offset, 1.0 if plan.summed else total[0]
+        rows[OTHERS] = total[0] if plan.summed else (total[0].log2() + offset) * LN_2
+        if plan.learned:
+            rows[FIELDS:] = total[1:] / state.total.clamp(min=1.0)
         if plan.stats:
             predicted += plan.first_class
             if self.batch.ignored is not None:
@@ -104,6 +110,8 @@ class OtherClasses:
         _drop_targets(logits, self.batch.places.slot - tile.span.start)
         if tile.operand.dtype != logits.dtype:
             self._unround_largest(tile, logits, bias)
+        if plan.formula is not None:
+            return self._through_formula(tile, logits.mul_(LN_2), live)
         if plan.filter_above < math.inf:
             filtered = logits > self.batch.state.scale * (plan.filter_above * LOG2_E)
             logits.masked_fill_(filtered, 0.0)
@@ -121,7 +129,32 @@ class OtherClasses:
         if live is not None:
             values = live * values[:, None]
             values = (values.add_(live + NOT_SMOOTHED) if plan.smooth else values).flatten(0, 1)
-        return Exponentials(values if plan.smooth else times(values, tile.factors), offset, sums, logit_sums)
+        values = values if plan.smooth else times(values, tile.factors)
+        return Exponentials(values, values_offset=offset, sums=sums[None], offset=offset, logit_sums=logit_sums)
+
+    def _through_formula(self, tile: ClassTile, cosines: Tensor, live: Tensor | None) -> Exponentials:
+        """The values are each term's weight in its pool, times its slope. A cosine is -inf where there is no term."""
+        plan, absent = self.plan, cosines == -math.inf
+        if self.batch.ignored is not None:
+            absent |= self.batch.ignored
+        terms, *slopes = plan.term(cosines.masked_fill_(absent, 0.0), self.kept.numbers.unbind())
+        terms = own_copy(terms, cosines, *slopes)
+        if plan.summed:
+            offset, weights = terms.new_zeros(terms.shape[1]), terms.new_ones(()).expand_as(terms)
+            sums = terms.masked_fill_(absent, 0.0).sum(0)
+        else:
+            offset = terms.mul_(LOG2_E).masked_fill_(absent, -math.inf).amax(0).clamp_(min=_LOWEST_OFFSET)
+            weights = terms.sub_(offset).exp2_()
+            sums = weights.sum(0)
+        values, *learned = ((weights * slope).masked_fill_(absent, 0.0) for slope in slopes)
+        nan_or_zero = cosines.sum(0) * 0.0  # a formula can hide a NaN
+        sums = torch.stack([sums + nan_or_zero, *(shares.sum(0) for shares in learned)])
+        values_offset = offset
+        if self.tiling.backward == torch.float16:
+            bits = values.abs().amax(0).clamp_(min=1e-20).log2_().ceil_() - FLOAT16_HEADROOM
+            values, values_offset = values.mul_((-bits).exp2_()), offset + bits
+        values = values if live is None else (live * values[:, None]).flatten(0, 1)
+        return Exponentials(times(values, tile.factors), values_offset, sums=sums, offset=offset, logit_sums=None)
 
     def _unround_largest(self, tile: ClassTile, logits: Tensor, bias: Tensor | None) -> None:
         """Late in training one class decides a row's gradient, so the rounding of its operands does not average out."""

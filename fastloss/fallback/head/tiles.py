@@ -35,6 +35,8 @@ def plan_tiles(plan: HeadPlan, x: Tensor, weight: Tensor, classes: Tensor | None
     else:
         masks = plan.smooth or plan.matrix or centers > 1 or plan.filter_above < math.inf
         temporaries = (8 if masks else 2) * batch + 5 * features
+    if plan.formula is not None:  # each step of its value and of its slopes leaves one
+        temporaries += (4 + 3 * plan.formula.steps) * batch
     exact = accumulator(plan.product).itemsize
     class_bytes = centers * temporaries * exact
     size = max(tile_elements(x) // (centers * max(batch, features // 2)) // 256, 1) * 256

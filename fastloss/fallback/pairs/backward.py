@@ -9,6 +9,7 @@ from fastloss.fallback.cpu import on_huge_pages
 from fastloss.fallback.pairs.blocks import AnchorBlocks
 from fastloss.fallback.pairs.near import NearPairs, add_differences, add_listed_differences, any_near
 from fastloss.fallback.pairs.operands import Operands
+from fastloss.fallback.pairs.pools import weighs_late
 from fastloss.fallback.products import fit_range, operand_dtype, product, times
 from fastloss.formulas import xp
 from fastloss.plans import PairPlan
@@ -29,20 +30,25 @@ def pair_backward(
     upstream: Tensor,
     labels: Tensor | None,
     self_index: Tensor | None,
+    table: Tensor | None,
     terms: Tensor,
     divisors: Tensor,
     numbers: Tensor,
     *saved: Tensor,
 ) -> None:
-    dx, d_refs = results
-    blocks = AnchorBlocks(plan, x, labels=labels, self_index=self_index, numbers=numbers, saved=saved)
+    """`upstream` is [2, B]: the gradient of each anchor's two parts, before their divisors."""
+    dx, d_refs, d_learned = results
+    blocks = AnchorBlocks(plan, x, labels=labels, self_index=self_index, numbers=numbers, table=table, saved=saved)
     if not (len(x) and len(blocks.refs.units)):
         dx.zero_()
         d_refs.zero_()
+        d_learned.zero_()
         return
     # Each anchor's share of the upstream gradient. Where its loss is NaN, so is this.
     (first_part, *_), (_, divisor) = terms, divisors
-    weights = (first_part * 0.0 + upstream * (plan.coefficient / divisor))[:, None]
+    weights = (first_part * 0.0 + upstream[1] * (plan.coefficient / divisor))[:, None]
+    if weighs_late(plan):  # the slopes will have it in them, but for an overflow, which a distance of 0 would drop
+        weights = weights * 0.0 + (upstream[0, :, None] * 0.0 + plan.coefficient)
     if (ignored := blocks.ignored()) is not None:
         weights.masked_fill_(ignored[:, None], 0.0)
 
@@ -50,7 +56,7 @@ def pair_backward(
         _mirrored(blocks, weights, dx)
         return
     # Where the anchors are their own refs, both sides' gradients add up here.
-    total = torch.zeros_like(blocks.refs.units) if plan.mirrored or plan.need_refs else None
+    total = torch.zeros_like(blocks.refs.units) if plan.need_refs or (plan.mirrored and plan.need_x) else None
     for rows in [slice(0, len(x))] if plan.mining == "batch_hard" else blocks.spans():
         anchors, d_anchors = blocks.operands(rows), None
         if plan.need_x:
@@ -60,7 +66,11 @@ def pair_backward(
             slopes, index = blocks.kept.slopes * weights, blocks.kept.hardest
             add_listed_differences(slopes, index, anchors, blocks.refs, d_anchors=d_anchors, d_refs=d_others)
         else:
-            slopes, near = _slopes(blocks, rows, anchors, divisors)
+            if weighs_late(plan):
+                by_part = (upstream[:, rows] / divisors[:, None])[..., None]
+                slopes, near = _late_slopes(blocks, rows, anchors, upstream=by_part, d_learned=d_learned[:, rows])
+            else:
+                slopes, near = _slopes(blocks, rows, anchors, divisors)
             _add_pairs(plan, slopes * weights[rows], anchors, blocks.refs, near, d_anchors=d_anchors, d_refs=d_others)
         if d_anchors is not None and not plan.mirrored:
             _to_inputs(plan, d_anchors, anchors, ignored=blocks.ignored(rows), out=dx[rows])
@@ -75,6 +85,19 @@ def _slopes(blocks: AnchorBlocks, rows: slice, anchors: Operands, divisors: Tens
         slopes = anchors.units.new_empty((len(anchors.units), len(blocks.refs.units)))
         blocks.mine(rows, anchors, near=near, slopes=slopes)
         blocks.share_divisor(rows, slopes, divisors)
+    return slopes, near
+
+
+def _late_slopes(
+    blocks: AnchorBlocks, rows: slice, anchors: Operands, *, upstream: Tensor, d_learned: Tensor
+) -> tuple[Tensor, NearPairs]:
+    scores, near = blocks.kept_slopes(rows), blocks.near_pairs(rows)
+    scores = blocks.scores(rows, anchors, near=near) if scores is None else scores
+    slopes, ignored = torch.empty_like(scores), blocks.ignored(rows)
+    blocks.pooled(rows, scores).fill_slopes(slopes, upstream=upstream, d_learned=d_learned)
+    if ignored is not None:
+        slopes.masked_fill_(ignored[:, None], 0.0)
+        d_learned.masked_fill_(ignored, 0.0)
     return slopes, near
 
 
@@ -100,7 +123,7 @@ def _add_pairs(
 
 def _can_mirror(blocks: AnchorBlocks) -> bool:
     plan, kept, (batch, features) = blocks.plan, blocks.kept, blocks.x.shape
-    if not (plan.mirrored and on_host(blocks.x)) or plan.symmetric or plan.mining == "batch_hard":
+    if not (plan.mirrored and on_host(blocks.x)) or plan.symmetric or plan.mining == "batch_hard" or weighs_late(plan):
         return False
     return features >= _MIRROR_MIN_FEATURES and len(kept.slopes) == batch and not any_near(kept.direct)
 

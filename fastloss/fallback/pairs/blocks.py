@@ -13,7 +13,7 @@ from fastloss.fallback.pairs import triplets
 from fastloss.fallback.pairs.masks import PairMask, masks_by_block
 from fastloss.fallback.pairs.near import DIRECT_PAIRS, NearPairs
 from fastloss.fallback.pairs.operands import Operands, allocate_operands, find_origin, move_to_origin, normalize
-from fastloss.fallback.pairs.pools import pool
+from fastloss.fallback.pairs.pools import PooledBlock, weighs_late
 from fastloss.fallback.pairs.scores import scores
 from fastloss.plans import PairPlan, accumulator
 
@@ -24,7 +24,8 @@ _MIN_ROWS = 128  # fewer make the products slow
 class KeptBlocks(NamedTuple):
     """What the forward pass leaves for the backward, beside the refs' operands."""
 
-    slopes: Tensor  # [kept, M], for the first anchors, as far as the workspace reaches; [B, 2] for batch-hard
+    # [kept, M], as far as the workspace reaches; [B, 2] for batch-hard. With `weighs_late` these are the scores.
+    slopes: Tensor
     hardest: Tensor  # [B, 2], batch-hard's positive and negative
     ref_labels: Tensor
     leaders: Tensor  # these three make up the `NearPairs` of each kept block
@@ -35,7 +36,8 @@ class KeptBlocks(NamedTuple):
 def _block_rows(plan: PairPlan, x: Tensor, refs: int) -> tuple[int, int]:
     """Anchors in a block, and the bytes that the block's work may take."""
     width = max(refs, x.shape[1])
-    row_bytes = _TEMPORARIES * width * accumulator(plan.product).itemsize
+    steps = sum(formula.steps for formula in (plan.positive, plan.negative) if formula) if weighs_late(plan) else 0
+    row_bytes = (_TEMPORARIES + 3 * steps) * width * accumulator(plan.product).itemsize
     size = max(min(max(tile_elements(x) // width, _MIN_ROWS), plan.workspace // 2 // row_bytes), 1)
     return size, size * row_bytes
 
@@ -66,10 +68,11 @@ class AnchorBlocks:
         labels: Tensor | None,
         self_index: Tensor | None,
         numbers: Tensor,
+        table: Tensor | None,
         saved: tuple[Tensor, ...] | list[Tensor],
     ) -> None:
         """`saved` is the fields of `KeptBlocks`, then of the refs' `Operands`. Without labels, anchor i has label i."""
-        self.plan, self.x, self.numbers, self.self_index = plan, x, numbers, self_index
+        self.plan, self.x, self.numbers, self.table, self.self_index = plan, x, numbers, table, self_index
         self.kept = KeptBlocks._make(saved[: len(KeptBlocks._fields)])
         self.refs = Operands._make(saved[len(KeptBlocks._fields) :])
         self.size = _block_rows(plan, x, len(self.refs.units))[0]
@@ -134,6 +137,14 @@ class AnchorBlocks:
             dtype=self.numbers.dtype,
         )
 
+    def scores(self, rows: slice, anchors: Operands, *, near: NearPairs) -> Tensor:
+        return scores(self.plan, anchors, self.refs, self._mask(rows), near=near)
+
+    def pooled(self, rows: slice, matrix: Tensor, mask: PairMask | None = None) -> PooledBlock:
+        *scalars, epsilon = self.numbers
+        numbers = scalars if self.table is None else self.table[:, rows, None].unbind()
+        return PooledBlock(self.plan, matrix, mask or self._mask(rows), numbers=numbers, epsilon=epsilon)
+
     def mine(
         self, rows: slice, anchors: Operands, *, near: NearPairs, slopes: Tensor | None, kinds: Tensor | None = None
     ) -> list[Tensor]:
@@ -144,7 +155,10 @@ class AnchorBlocks:
         plan, mask = self.plan, self._mask(rows)
         matrix = scores(plan, anchors, self.refs, mask, near=near)
         if plan.mining == "pooled":
-            return pool(plan, matrix, mask, numbers=self.numbers, slopes=slopes)
+            pooled = self.pooled(rows, matrix, mask)
+            if slopes is not None:
+                slopes.copy_(matrix) if weighs_late(plan) else pooled.fill_slopes(slopes)
+            return [*pooled.parts, *pooled.counts]
         margin, lower, upper, _ = self.numbers
         block = triplets.TripletBlock(
             plan, matrix, mask, margin=margin, most_elements=self.size * matrix.shape[1], kinds=kinds, slopes=slopes
@@ -159,6 +173,6 @@ class AnchorBlocks:
 
     def share_divisor(self, rows: slice, slopes: Tensor | None, divisors: Tensor) -> None:
         """Where the positives have a divisor of their own, scale them so that the negatives' serves for both."""
-        if self.plan.split and slopes is not None:
+        if self.plan.split and slopes is not None and not weighs_late(self.plan):
             of_positives, of_negatives = divisors
             self._mask(rows).scale_positives(slopes, of_negatives / of_positives)

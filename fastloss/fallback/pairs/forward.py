@@ -24,11 +24,12 @@ def pair_forward(
     labels: Tensor | None,
     ref_labels: Tensor | None,
     self_index: Tensor | None,
+    table: Tensor | None,
     *options: Number,
 ) -> None:
     (loss, terms, kinds, divisors, numbers, *saved), refs = results, x if refs is None else refs
     torch.stack([as_tensor(option, numbers) for option in options], out=numbers)
-    blocks = AnchorBlocks(plan, x, labels=labels, self_index=self_index, numbers=numbers, saved=saved)
+    blocks = AnchorBlocks(plan, x, labels=labels, self_index=self_index, numbers=numbers, table=table, saved=saved)
     blocks.kept.ref_labels[:] = labels if ref_labels is None else ref_labels  # type: ignore[assignment]
     if labels is None:
         checks.label_range(blocks.kept.ref_labels, len(x), plan.ignore_index)

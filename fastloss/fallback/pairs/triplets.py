@@ -12,7 +12,7 @@ from fastloss.fallback.pairs.near import FAR
 from fastloss.fallback.pairs.negatives import ScannedNegatives, SortedNegatives
 from fastloss.fallback.pairs.scores import per_difference
 from fastloss.formulas import xp
-from fastloss.formulas.pairs import triplet_kinds, triplet_term
+from fastloss.formulas.triplets import triplet_kinds, triplet_term
 from fastloss.plans import PairPlan
 
 _MOST_SCANS = 12  # positives; past this, sorting the negatives costs less

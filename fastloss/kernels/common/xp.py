@@ -1,4 +1,4 @@
-"""What a formula may call, on Triton blocks. Names not defined here are `triton.language`'s.
+"""What code for both back ends may call, on Triton blocks. Names not defined here are `triton.language`'s.
 
 The trigonometry is polynomial: the interpreter has no libdevice, and libdevice's sine keeps a stack
 frame for huge arguments.
@@ -22,6 +22,25 @@ def row_dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 @triton.jit
 def row_norm(a: tl.tensor) -> tl.tensor:
     return tl.sqrt_rn(tl.sum(a * a, 1, keep_dims=True))
+
+
+@triton.jit
+def constant(value: tl.constexpr, like: tl.tensor) -> tl.tensor:
+    return tl.zeros_like(like) + value
+
+
+@triton.jit
+def log1p(z: tl.tensor) -> tl.tensor:
+    rounded = (1.0 + z) - 1.0  # the ratio below undoes this rounding
+    return tl.where(rounded == 0.0, z, tl.log(1.0 + z) * tl.where(rounded == z, 1.0, z / rounded))
+
+
+@triton.jit
+def pow(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+    exponent += tl.zeros_like(base)
+    size = tl.where(exponent == 0.0, 1.0, tl.exp2(exponent * tl.log2(tl.abs(base))))
+    sign = tl.where(exponent == tl.floor(exponent), _alternating(exponent), float("nan"))
+    return tl.where(base < 0.0, sign * size, size)
 
 
 @triton.jit
@@ -80,3 +99,8 @@ def atan2(y: tl.tensor, x: tl.tensor) -> tl.tensor:
     for _ in tl.static_range(2):
         angle += y * cos(angle) - x * sin(angle)
     return angle
+
+
+@triton.jit
+def acos(x: tl.tensor) -> tl.tensor:
+    return atan2(tl.sqrt((1.0 - x) * (1.0 + x)), x)

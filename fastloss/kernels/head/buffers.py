@@ -58,6 +58,7 @@ class Kept(NamedTuple):
     places: Tensor
     state: Tensor
     exponentials: Tensor  # [planes, classes x K, padded B], relative to each row's OFFSET
+    numbers: Tensor  # [N, B], for a formula on the other classes
 
 
 def choose_precision(plan: HeadPlan, features: int) -> Precision:
@@ -77,8 +78,10 @@ def unpack(saved: Sequence[Tensor]) -> tuple[Kept, ClassOperands | None]:
     return Kept(*saved[: len(Kept._fields)]), weights if weights.biases.shape[0] else None
 
 
-def lse_tile(x: Tensor, centers: int, precision: Precision) -> Tile:
+def lse_tile(plan: HeadPlan, x: Tensor, centers: int, precision: Precision) -> Tile:
     tiles = tiles_for(x)
+    if plan.formula is not None:  # its terms and slopes take as many registers
+        return tiles.two_planes_of_sub_centers
     if precision.split:
         return tiles.two_planes if centers == 1 else tiles.two_planes_of_sub_centers
     return tiles.large if centers == 1 else tiles.sub_centers
@@ -101,7 +104,8 @@ def schedule(plan: HeadPlan, x: Tensor, count: int, centers: int, precision: Pre
     # Bytes for each class.
     weights = centers * (copies * element * padded(features) + 4) + 4
     exponentials = centers * element * padded(batch)
-    tables = (2 + plan.smooth + 2 * plan.stats) * 4 * padded(batch, 64) // lse_tile(x, centers, precision).columns
+    table_count = 2 + plan.smooth + 2 * plan.stats + plan.learned
+    tables = table_count * 4 * padded(batch, 64) // lse_tile(plan, x, centers, precision).columns
     room = plan.workspace - partials_budget(plan.workspace)
 
     if plan.keeps and plan.smooth == smooths_in_rank_one(plan, centers):
@@ -116,13 +120,14 @@ def schedule(plan: HeadPlan, x: Tensor, count: int, centers: int, precision: Pre
     return Schedule(min(chunk, count), keeps_exponentials=False, keeps_weights=plan.keeps and chunk >= count)
 
 
-def allocate_kept(x: Tensor, precision: Precision, *, class_rows: int) -> Kept:
+def allocate_kept(plan: HeadPlan, x: Tensor, precision: Precision, *, class_rows: int) -> Kept:
     batch, features = x.shape
     return Kept(
         x_operand=precision.operand(x, batch, features, forward=True, left=True),
         places=x.new_empty((PLACE_FIELDS, batch), dtype=torch.int64),
         state=x.new_empty((STATE_FIELDS, batch), dtype=torch.float32),
         exponentials=precision.operand(x, class_rows, batch, forward=False),
+        numbers=x.new_empty((plan.table_rows, batch), dtype=torch.float32),
     )
 
 

@@ -14,10 +14,10 @@ from fastloss.kernels.head.buffers import Inputs, Kept
 from fastloss.kernels.head.lse import BFLOAT16_REACH, allocate_tables, multiply_logits
 from fastloss.kernels.head.merge import merge_tiles
 from fastloss.kernels.head.rescale import rescale
-from fastloss.kernels.head.state import OPERAND_FACTOR
+from fastloss.kernels.head.state import INVERSE_SUM, OPERAND_FACTOR
 from fastloss.kernels.head.targets import measure_targets
 from fastloss.kernels.head.weights import Chunk, prepare_weights, prepared_chunks
-from fastloss.plans import COUNT, HeadPlan
+from fastloss.plans import COUNT, FIELDS, HeadPlan
 
 
 def allocate_head_forward(
@@ -28,7 +28,7 @@ def allocate_head_forward(
     schedule = buffers.schedule(plan, x, count, centers, precision)
     return [
         *outputs.head_results(plan, x, weight),
-        *buffers.allocate_kept(x, precision, class_rows=count * centers if schedule.keeps_exponentials else 0),
+        *buffers.allocate_kept(plan, x, precision, class_rows=count * centers if schedule.keeps_exponentials else 0),
         *buffers.allocate_class_operands(plan, x, precision, count if schedule.keeps_weights else 0, centers),
     ]
 
@@ -36,7 +36,7 @@ def allocate_head_forward(
 def _offsets_are_zero(plan: HeadPlan, kept: Kept, scale: Number) -> bool:
     """Whether the host can tell, from the scale alone."""
     bounded = plan.normalize_x and not isinstance(scale, Tensor) and scale * LOG2_E * 1.01 < BFLOAT16_REACH.value
-    return bounded and kept.exponentials.dtype == torch.bfloat16
+    return bounded and plan.formula is None and kept.exponentials.dtype == torch.bfloat16
 
 
 def head_forward(
@@ -48,6 +48,7 @@ def head_forward(
     classes: Tensor | None,
     labels: Tensor | None,
     scale: Number,
+    table: Tensor | None,
 ) -> None:
     stats, predicted, logits, *saved = results
     check_runnable(x, weight, bias, scale, plan.product)
@@ -56,6 +57,8 @@ def head_forward(
     inputs, (kept, operands) = Inputs.of(x, weight, bias, classes), buffers.unpack(saved)
     precision = buffers.kept_precision(kept)
     measure_targets(plan, inputs, kept, stats, labels=labels, scale=scale)
+    if table is not None:
+        kept.numbers[:] = table
     if plan.smooth and classes is not None:
         stats[COUNT] = (classes >= 0).sum()
 
@@ -64,7 +67,7 @@ def head_forward(
     else:
         chunks = [Chunk(0, inputs.count, inputs.classes, operands)]
         prepare_weights(plan, inputs, chunks[0])
-    tile_columns, unscaled = buffers.lse_tile(x, inputs.centers, precision).columns, []
+    tile_columns, unscaled = buffers.lse_tile(plan, x, inputs.centers, precision).columns, []
     for chunk in chunks:
         if plan.matrix:
             multiply_into_matrix(
@@ -81,5 +84,7 @@ def head_forward(
         merge_tiles(plan, kept, chunk, tables, tile_columns=tile_columns, stats=stats, predicted=predicted)
         if exponentials is not None and not _offsets_are_zero(plan, kept, scale):
             unscaled.append((exponentials, tables.offsets))
+    if plan.learned:
+        stats[FIELDS:] *= kept.state[INVERSE_SUM.value]
     for exponentials, offsets in unscaled:
         rescale(exponentials, offsets, kept.state, tile_rows=tile_columns * inputs.centers)

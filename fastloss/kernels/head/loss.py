@@ -6,10 +6,10 @@ from torch import Tensor
 
 from fastloss import plans
 from fastloss.checks import Number
-from fastloss.formulas import objectives
+from fastloss.formulas import margins, objectives
 from fastloss.kernels.common.arguments import Constant, Option, as_option, field, launch_options, read_option
 from fastloss.kernels.common.device import check_runnable
-from fastloss.kernels.common.lowering import lowered, named
+from fastloss.kernels.common.lowering import lowered
 from fastloss.kernels.head.state import BEST, BIAS, COS, COUNT, GAIN, HAS_TARGET, OTHERS, SIN, TOTAL
 from fastloss.plans import LossPlan
 
@@ -104,8 +104,8 @@ def loss_forward(
         batch=rows.shape[1],
         smoothing=plan.smoothing,
         mean=int(plan.reduction == "mean"),
-        MARGIN=named(plan.margin),
-        OBJECTIVE=named(plan.objective),
+        MARGIN=lowered(getattr(margins, plan.margin)),
+        OBJECTIVE=lowered(getattr(objectives, plan.objective)),
         EASY_MARGIN=plan.easy_margin,
         STRAIGHT_THROUGH=plan.straight_through,
         SMOOTH=plan.smoothing > 0,

@@ -13,12 +13,13 @@ import triton.language as tl
 from torch import Tensor
 
 from fastloss.formulas import geometry
-from fastloss.kernels.common.arguments import Constant, ceil_div, field
+from fastloss.kernels.common.arguments import Constant, Matrix, as_matrix, ceil_div, field
+from fastloss.kernels.common.lowering import lowered, read_numbers
 from fastloss.kernels.gemm.loop import Window, gemm_arguments, product
 from fastloss.kernels.gemm.operands import Planes, as_planes, headroom, store_planes
 from fastloss.kernels.gemm.tiles import fitted
 from fastloss.kernels.head.buffers import Inputs, Kept, kept_precision, lse_tile
-from fastloss.kernels.head.state import LENGTH, NO_OFFSET, OFFSET, OPERAND_FACTOR, SLOT
+from fastloss.kernels.head.state import IGNORED, LENGTH, NO_OFFSET, OFFSET, OPERAND_FACTOR, SLOT, TARGET
 from fastloss.kernels.head.weights import Chunk
 from fastloss.plans import HeadPlan
 
@@ -35,6 +36,7 @@ class Tables(NamedTuple):
     totals: Any  # of the logits, for smoothing
     bests: Any  # the largest logit, and its place in the tile, for the predicted class
     best_lanes: Any
+    learned: Any  # [L, tiles, B]: the sums again, with each term times its slope in a learned number
 
 
 class Smoothing(NamedTuple):
@@ -66,12 +68,16 @@ def lse_kernel(
     exponentials: Planes,
     smoothing: Smoothing,
     filter_above: tl.tensor,
+    numbers: Matrix,
     batch: tl.tensor,
     count: tl.tensor,
     first: tl.tensor,
     WIDTH: tl.constexpr,
     CENTERS: tl.constexpr,
     WIDE: tl.constexpr,
+    FORMULA: tl.constexpr,
+    NUMBERS: tl.constexpr,
+    SUMMED: tl.constexpr,
     GEMM: tl.constexpr,
 ) -> None:
     """Without `tables` this is the backward pass's recomputation, and each row's offset is known."""
@@ -107,6 +113,13 @@ def lse_kernel(
         ceiling = tl.load(field(state, LENGTH, rows, batch), valid, 0.0) * (filter_above * LOG2_E)
         filtered = tl.sum(tl.where(logits > ceiling[:, None], 1.0, 0.0), 1)
         logits = tl.where(logits > ceiling[:, None], -float("inf"), logits)
+    if FORMULA is not None:  # each term gets the weight exp2(logit - offset)
+        live = tl.load(field(places, TARGET, rows, batch), valid, IGNORED) != IGNORED
+        present = (logits != -float("inf")) & live[:, None]
+        cosines = tl.where(present, logits * (1.0 / LOG2_E), 0.0)
+        found = FORMULA(cosines, read_numbers(numbers, rows[:, None], valid[:, None], NUMBERS))
+        terms, slopes = tl.where(present, found[0] + cosines * 0.0, 0.0), tl.where(present, found[1], 0.0)
+        logits = tl.where(present, 0.0 if SUMMED else terms * LOG2_E, -float("inf"))
 
     if tables is None:
         offset = tl.load(field(state, OFFSET, rows, batch), valid, float("inf"))
@@ -116,16 +129,26 @@ def lse_kernel(
         largest = tl.max(logits, 1)
         if filter_above is not None:
             largest = tl.where(filtered > 0.0, tl.maximum(largest, 0.0), largest)
+        if FORMULA is not None:  # what is stored is times the slope, and must fit too
+            sizes = tl.maximum(tl.abs(slopes), tl.abs(terms) + 1e-20 if SUMMED else 1.0)
+            largest += tl.log2(tl.max(sizes, 1))
         offset = _offset(largest, WIDE)
     values = tl.exp2(logits - offset[:, None])
     if tables is not None:
-        total = tl.sum(values, 1)
+        total = tl.sum(values * terms if SUMMED else values, 1)
+        if tables.learned is not None:
+            table_size = (tl.num_programs(0) // row_blocks).to(tl.int64) * batch
+            for number in tl.static_range(len(found) - 2):
+                shares = tl.sum(tl.where(present, values * found[2 + number], 0.0), 1)
+                tl.store(tables.learned + number * table_size + entries, shares, valid)
         if filter_above is not None:
             total += tl.where(filtered > 0.0, filtered * tl.exp2(-offset), 0.0)
         tl.store(tables.offsets + entries, offset, valid)
         tl.store(tables.sums + entries, total, valid)
 
     if exponentials is not None:
+        if FORMULA is not None:
+            values *= slopes
         if smoothing is not None:
             values *= tl.load(smoothing.factors + rows, valid, 0.0)[:, None]
             values += tl.where(logits == -float("inf"), 0.0, tl.load(smoothing.shifts + rows, valid, 0.0)[:, None])
@@ -145,6 +168,7 @@ def allocate_tables(plan: HeadPlan, kept: Kept, *, tiles: int) -> Tables:
         totals=torch.empty_like(offsets) if plan.smooth else None,
         bests=torch.empty_like(offsets) if plan.stats else None,
         best_lanes=torch.empty_like(offsets, dtype=torch.int32) if plan.stats else None,
+        learned=offsets.new_empty((plan.learned, *offsets.shape)) if plan.learned else None,
     )
 
 
@@ -161,7 +185,7 @@ def multiply_logits(
     (_, batch, width), weights, precision = kept.x_operand.shape, chunk.operands.forward, kept_precision(kept)
     if inputs.centers > 1:  # a class's sub-centers, side by side
         weights = weights.view(len(weights), chunk.count, inputs.centers * width)
-    tile = fitted(lse_tile(inputs.x, inputs.centers, precision), depth=width)
+    tile = fitted(lse_tile(plan, inputs.x, inputs.centers, precision), depth=width)
     lse_kernel[(ceil_div(chunk.count, tile.columns) * ceil_div(batch, tile.rows),)](
         weight_factor=chunk.operands.factor,
         biases=chunk.operands.biases,
@@ -171,11 +195,15 @@ def multiply_logits(
         exponentials=as_planes(exponentials),
         smoothing=smoothing,
         filter_above=plan.filter_above if plan.filter_above < math.inf else None,
+        numbers=None if plan.formula is None else as_matrix(kept.numbers),
         batch=batch,
         count=chunk.count,
         first=chunk.first,
         WIDTH=width,
         CENTERS=inputs.centers,
         WIDE=precision.backward == torch.bfloat16,
+        FORMULA=None if plan.formula is None else lowered(plan.term),
+        NUMBERS=kept.numbers.shape[0],
+        SUMMED=plan.summed,
         **gemm_arguments(kept.x_operand, weights, tile, right_transposed=True),
     )

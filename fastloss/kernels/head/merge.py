@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastloss import plans
 from fastloss.formulas import geometry
 from fastloss.kernels.common.arguments import Constant, block, ceil_div, field, launch_options
 from fastloss.kernels.head.buffers import Kept
@@ -13,7 +14,7 @@ from fastloss.kernels.head.state import BEST, IGNORED, INVERSE_SUM, NO_OFFSET, O
 from fastloss.kernels.head.weights import Chunk
 from fastloss.plans import HeadPlan
 
-LN_2 = Constant(geometry.LN_2)
+LN_2, FIELDS = Constant(geometry.LN_2), Constant(plans.FIELDS)
 _ROWS, _TILES = 8, 128  # few rows a program, so that a small batch still spreads over the GPU
 _LAUNCH = launch_options(warps=4, fuse_multiply_adds=False)
 
@@ -31,6 +32,8 @@ def merge_kernel(
     tile_columns: tl.tensor,
     first: tl.tensor,
     first_class: tl.tensor,
+    SUMMED: tl.constexpr,
+    LEARNED: tl.constexpr,
     ROWS: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
@@ -40,7 +43,7 @@ def merge_kernel(
     total = tl.load(field(state, SUM, rows, batch), valid, 1.0)
     logit_sum = tl.load(field(stats, TOTAL, rows, batch), valid, 0.0)
     best = tl.load(field(stats, BEST, rows, batch), valid, 0.0)
-    best_slot = tl.full([ROWS], -1, tl.int64)
+    earlier_offset, best_slot = offset, tl.full([ROWS], -1, tl.int64)
     for start in range(0, tiles, TILES):
         tile = start + tl.arange(0, TILES).to(tl.int64)[:, None]
         entries, inside = tile * batch + rows[None, :], (tile < tiles) & valid[None, :]
@@ -58,12 +61,28 @@ def merge_kernel(
             best_slot = tl.where(value > best, slot, best_slot)
             best = tl.where(value > best, value, best)
 
+    for number in tl.static_range(LEARNED):
+        running = field(stats, FIELDS + number, rows, batch)
+        shares = scaled_down(tl.load(running, valid & (first > 0), 0.0), offset - earlier_offset)
+        for start in range(0, tiles, TILES):
+            tile = start + tl.arange(0, TILES).to(tl.int64)[:, None]
+            entries, inside = tile * batch + rows[None, :], (tile < tiles) & valid[None, :]
+            sums = tl.load(tables.learned + number * tiles.to(tl.int64) * batch + entries, inside, 0.0)
+            offsets = tl.load(tables.offsets + entries, inside, NO_OFFSET)
+            shares += tl.sum(scaled_down(sums, offset[None, :] - offsets), 0)
+        tl.debug_barrier()
+        tl.store(running, shares, valid)
+
+    if SUMMED:
+        others, inverse_sum = total * tl.exp2(offset), tl.exp2(offset)
+    else:
+        others, inverse_sum = (offset + tl.log2(total)) * LN_2, tl.where(total != 0.0, 1.0 / total, 0.0)
     live = tl.load(field(places, TARGET, rows, batch), valid, IGNORED) != IGNORED
     tl.debug_barrier()  # every warp holds a copy of what it loaded from the addresses stored below
     tl.store(field(state, OFFSET, rows, batch), offset, valid)
     tl.store(field(state, SUM, rows, batch), total, valid)
-    tl.store(field(state, INVERSE_SUM, rows, batch), tl.where(live & (total != 0.0), 1.0 / total, 0.0), valid)
-    tl.store(field(stats, OTHERS, rows, batch), (offset + tl.log2(total)) * LN_2, valid)
+    tl.store(field(state, INVERSE_SUM, rows, batch), tl.where(live, inverse_sum, 0.0), valid)
+    tl.store(field(stats, OTHERS, rows, batch), others, valid)
     tl.store(field(stats, TOTAL, rows, batch), logit_sum, valid)
     if predicted is not None:
         found = valid & (best_slot >= 0)
@@ -88,6 +107,8 @@ def merge_tiles(
         tile_columns=tile_columns,
         first=chunk.first,
         first_class=plan.first_class,
+        SUMMED=plan.summed,
+        LEARNED=plan.learned,
         ROWS=_ROWS,
         TILES=_TILES,
         **_LAUNCH,

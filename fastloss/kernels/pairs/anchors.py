@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastloss.kernels.common.arguments import Vector, as_vector
+from fastloss.kernels.common.arguments import Matrix, Vector, as_vector, at
 from fastloss.kernels.common.labels import read_labels
 from fastloss.kernels.pairs.distances import NEAR
 from fastloss.kernels.pairs.operands import Embeddings
@@ -26,7 +26,7 @@ class Pairs(NamedTuple):
 
 
 class Backward(NamedTuple):
-    upstream: Vector | None
+    upstream: Matrix  # [2, B]
     divisors: Any
     slopes: Any  # to fill; shaped as the scores
 
@@ -94,7 +94,7 @@ def compare(
 @triton.jit
 def term_gradient(backward: Backward, rows: tl.tensor, live: tl.tensor, PART: tl.constexpr) -> tl.tensor:
     """The loss's gradient in one part of these anchors' terms."""
-    upstream = tl.load(backward.upstream.data + rows * backward.upstream.stride, live, 0.0)
+    upstream = tl.load(at(backward.upstream, tl.full(rows.shape, PART, tl.int32), rows), live, 0.0)
     return upstream / tl.load(backward.divisors + PART)
 
 

@@ -26,6 +26,7 @@ def pair_forward(
     labels: Tensor | None,
     ref_labels: Tensor | None,
     self_index: Tensor | None,
+    table: Tensor | None,
     *given: Number,
 ) -> None:
     loss, terms, kinds, divisors, numbers, *saved = results
@@ -45,7 +46,7 @@ def pair_forward(
         torch.sort(kept.refs.labels, stable=True, out=(torch.empty_like(kept.order), kept.order))
     for chunk in scored_chunks(plan, kept, x, labels=labels, self_index=self_index, first_pass=True):
         if plan.mining == "pooled":
-            reduce_pools(plan, chunk, numbers=numbers, terms=terms, state=kept.state)
+            reduce_pools(plan, chunk, numbers=numbers, table=table, terms=terms, state=kept.state)
         else:
             mine_triplets(plan, chunk, numbers=numbers, order=kept.order, terms=terms, kinds=kinds)
     reduce_terms(plan.reduction, terms, loss, divisors)

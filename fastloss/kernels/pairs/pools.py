@@ -8,8 +8,8 @@ from torch import Tensor
 
 from fastloss import plans
 from fastloss.kernels.common import xp
-from fastloss.kernels.common.arguments import Constant, block, ceil_div, field, launch_options
-from fastloss.kernels.common.lowering import named
+from fastloss.kernels.common.arguments import Constant, Matrix, as_matrix, block, ceil_div, field, launch_options
+from fastloss.kernels.common.lowering import lowered, read_numbers
 from fastloss.kernels.common.reduce import store_terms
 from fastloss.kernels.pairs.anchors import (
     SIZES,
@@ -27,14 +27,15 @@ from fastloss.plans import PairPlan
 
 LOWEST = Constant(plans.LOWEST)
 # What the forward pass leaves for each anchor. A pool's TOP is its largest term, and SLOPE multiplies exp(term - TOP).
-STATE_FIELDS = 7
-FLOOR, CEILING, NEGATIVES, POSITIVE_TOP, POSITIVE_SLOPE, NEGATIVE_TOP, NEGATIVE_SLOPE = map(Constant, range(7))
+# THROUGH is the negatives' slope by way of the positives' terms, which may take the negatives' pool.
+STATE_FIELDS = 8
+FLOOR, CEILING, NEGATIVES, POSITIVE_TOP, POSITIVE_SLOPE, NEGATIVE_TOP, NEGATIVE_SLOPE, THROUGH = map(Constant, range(8))
 _ROWS, _COLUMNS = 4, 256
 _LAUNCH = {"ROWS": _ROWS, "COLUMNS": _COLUMNS} | launch_options(warps=4, fuse_multiply_adds=True)
 
 
-class Pool(NamedTuple):
-    """Only `top` is across lanes."""
+class Running(NamedTuple):
+    """A pool so far. Only `top` is across lanes."""
 
     top: Any
     total: Any
@@ -44,24 +45,25 @@ class Pool(NamedTuple):
 
 @triton.jit
 def _add(
-    pool: Pool, terms: tl.tensor, mask: tl.tensor, slope: tl.tensor, active: tl.tensor, SOFT: tl.constexpr
-) -> Pool:
-    if SOFT:
+    pool: Running, terms: tl.tensor, mask: tl.tensor, slope: tl.tensor, active: tl.tensor, LSE: tl.constexpr
+) -> Running:
+    if LSE:
         top = tl.maximum(pool.top, tl.max(tl.where(mask, terms, LOWEST), 1, keep_dims=True))
         shrink, share = tl.exp(pool.top - top), tl.where(mask, tl.exp(terms - top), 0.0)
-        total, slopes, counted = pool.total * shrink + share, pool.slopes * shrink + share * slope, mask
+        total, counted = pool.total * shrink + share, mask
+        slopes = pool.slopes * shrink + tl.where(mask, share * slope, 0.0)
     else:
         top, counted = pool.top, mask & ((active == 0) | (terms > 0.0))
         total, slopes = pool.total + tl.where(mask, terms, 0.0), pool.slopes + tl.where(mask, slope, 0.0)
-    return Pool(top, total, pool.members + counted.to(tl.float32), slopes)
+    return Running(top, total, pool.members + counted.to(tl.float32), slopes)
 
 
 @triton.jit
-def _close(pool: Pool, SOFT: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def _close(pool: Running, LSE: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The pool's value, its count, and its slope in a term at its top."""
     total = tl.sum(pool.total, 1, keep_dims=True)
     share = tl.zeros_like(total) + 1.0
-    if SOFT:
+    if LSE:
         share = 1.0 / tl.maximum(total, 1.0)
         total = pool.top + tl.log(tl.maximum(total, 1.0))
     return total, tl.sum(pool.members, 1, keep_dims=True), share
@@ -70,7 +72,8 @@ def _close(pool: Pool, SOFT: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.ten
 @triton.jit(do_not_specialize=[*SIZES, "active"])
 def pools_kernel(
     pairs: Pairs,
-    numbers: tl.tensor,
+    table: Matrix,
+    epsilon: tl.tensor,
     terms: tl.tensor,
     state: tl.tensor,
     batch: tl.tensor,
@@ -84,15 +87,17 @@ def pools_kernel(
     POSITIVE: tl.constexpr,
     NEGATIVE: tl.constexpr,
     COMBINE: tl.constexpr,
-    SOFT_POSITIVES: tl.constexpr,
-    SOFT_NEGATIVES: tl.constexpr,
+    LSE_POSITIVES: tl.constexpr,
+    LSE_NEGATIVES: tl.constexpr,
+    NUMBERS: tl.constexpr,
+    OVERLAP: tl.constexpr,
     FILTERED: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     rows, lanes = block(tl.program_id(0), ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     anchor = read_anchor(pairs, rows, first, size, mirrored)
-    a, b, c, epsilon = tl.load(numbers), tl.load(numbers + 1), tl.load(numbers + 2), tl.load(numbers + 3)
+    numbers = read_numbers(table, first + rows, anchor.live, NUMBERS)
     zeros = tl.zeros([ROWS, COLUMNS], tl.float32)
     lowest = tl.full([ROWS, 1], LOWEST, tl.float32)
 
@@ -103,35 +108,37 @@ def pools_kernel(
             scores, positive, negative = compare(pairs, anchor, rows, start + lanes, count, ignore_index)
             least = tl.where(positive, tl.minimum(least, scores), least)
             most = tl.where(negative, tl.maximum(most, scores), most)
-        floor, ceiling = tl.min(least, 1, keep_dims=True) - epsilon, tl.max(most, 1, keep_dims=True) + epsilon
+        floor = tl.min(least, 1, keep_dims=True) - tl.load(epsilon)
+        ceiling = tl.max(most, 1, keep_dims=True) + tl.load(epsilon)
 
-    negative_pool, poison = Pool(lowest, zeros, zeros, zeros), zeros
+    negative_pool, poison = Running(lowest, zeros, zeros, zeros), zeros
     for start in range(0, count, COLUMNS):
         scores, positive, negative = compare(pairs, anchor, rows, start + lanes, count, ignore_index)
         poison += scores * 0.0  # mining could hide a NaN
         if FILTERED:
             negative &= scores > floor
-        negative_terms, _negative_slope = NEGATIVE(scores, a, b, c)
-        negative_pool = _add(negative_pool, negative_terms, negative, zeros, active, SOFT_NEGATIVES)
-    negatives, negative_count, negative_share = _close(negative_pool, SOFT_NEGATIVES)
+        if OVERLAP:
+            negative |= positive
+        negative_pool = _add(negative_pool, NEGATIVE(scores, numbers)[0], negative, zeros, active, LSE_NEGATIVES)
+    negatives, negative_count, negative_share = _close(negative_pool, LSE_NEGATIVES)
 
-    positive_pool = Pool(lowest, zeros, zeros, zeros)
+    positive_pool = Running(lowest, zeros, zeros, zeros)
     for start in range(0, count, COLUMNS):
         scores, positive, negative = compare(pairs, anchor, rows, start + lanes, count, ignore_index)
         if FILTERED:
             positive &= scores < ceiling
-        positive_terms, _positive_slope, through_negatives = POSITIVE(scores, negatives, a, b, c)
-        positive_pool = _add(positive_pool, positive_terms, positive, zeros + through_negatives, active, SOFT_POSITIVES)
-    positives, positive_count, positive_share = _close(positive_pool, SOFT_POSITIVES)
+        positive_terms, _positive_slope, through_negatives = POSITIVE(scores, negatives, numbers)[:3]
+        positive_pool = _add(positive_pool, positive_terms, positive, zeros + through_negatives, active, LSE_POSITIVES)
+    positives, positive_count, positive_share = _close(positive_pool, LSE_POSITIVES)
 
     first_part, second_part, first_count, second_count, d_positives, d_negatives = COMBINE(
-        positives, negatives, positive_count, negative_count, a, b, c
+        positives, negatives, positive_count, negative_count, numbers
     )
-    if SOFT_POSITIVES:
+    if LSE_POSITIVES:
         first_count = tl.where(active != 0, xp.above(first_part + second_part, 0.0), first_count)
         second_count = tl.where(active != 0, first_count, second_count)
     positive_slope = positive_share * d_positives
-    negative_slope = negative_share * (d_negatives + positive_slope * tl.sum(positive_pool.slopes, 1, keep_dims=True))
+    through = negative_share * positive_slope * tl.sum(positive_pool.slopes, 1, keep_dims=True)
     valid, own = rows < size, first + rows
     store_terms(
         terms,
@@ -149,15 +156,22 @@ def pools_kernel(
     tl.store(field(state, POSITIVE_TOP, own, batch), positive_pool.top, valid)
     tl.store(field(state, POSITIVE_SLOPE, own, batch), positive_slope, valid)
     tl.store(field(state, NEGATIVE_TOP, own, batch), negative_pool.top, valid)
-    tl.store(field(state, NEGATIVE_SLOPE, own, batch), negative_slope, valid)
+    tl.store(field(state, NEGATIVE_SLOPE, own, batch), negative_share * d_negatives, valid)
+    tl.store(field(state, THROUGH, own, batch), through, valid)
+
+
+@triton.jit
+def _over_both(positive: tl.tensor, if_positive: tl.tensor, negative: tl.tensor, if_negative: tl.tensor) -> tl.tensor:
+    return tl.where(positive, if_positive, 0.0) + tl.where(negative, if_negative, 0.0)
 
 
 @triton.jit(do_not_specialize=SIZES)
 def pool_slopes_kernel(
     pairs: Pairs,
-    numbers: tl.tensor,
+    table: Matrix,
     state: tl.tensor,
     backward: Backward,
+    learned_sums: tl.tensor,
     batch: tl.tensor,
     first: tl.tensor,
     size: tl.tensor,
@@ -166,8 +180,10 @@ def pool_slopes_kernel(
     ignore_index: tl.tensor,
     POSITIVE: tl.constexpr,
     NEGATIVE: tl.constexpr,
-    SOFT_POSITIVES: tl.constexpr,
-    SOFT_NEGATIVES: tl.constexpr,
+    LSE_POSITIVES: tl.constexpr,
+    LSE_NEGATIVES: tl.constexpr,
+    NUMBERS: tl.constexpr,
+    OVERLAP: tl.constexpr,
     FILTERED: tl.constexpr,
     EUCLIDEAN: tl.constexpr,
     ROWS: tl.constexpr,
@@ -177,63 +193,89 @@ def pool_slopes_kernel(
     rows = block(tl.program_id(0) // column_blocks, ROWS)[:, None]
     columns = tl.program_id(0) % column_blocks * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     anchor = read_anchor(pairs, rows, first, size, mirrored)
-    a, b, c = tl.load(numbers), tl.load(numbers + 1), tl.load(numbers + 2)
     live, own = anchor.live, first + rows
+    numbers = read_numbers(table, own, live, NUMBERS)
     scores, positive, negative = compare(pairs, anchor, rows, columns, count, ignore_index)
     if FILTERED:
         positive &= scores < tl.load(field(state, CEILING, own, batch), live, 0.0)
         negative &= scores > tl.load(field(state, FLOOR, own, batch), live, 0.0)
+    if OVERLAP:
+        negative |= positive
 
-    terms, slope, _through_negatives = POSITIVE(
-        scores, tl.load(field(state, NEGATIVES, own, batch), live, 0.0), a, b, c
-    )
-    as_positive = slope * tl.load(field(state, POSITIVE_SLOPE, own, batch), live, 0.0)
-    as_positive *= term_gradient(backward, own, live, 0)
-    if SOFT_POSITIVES:
-        as_positive *= tl.exp(terms - tl.load(field(state, POSITIVE_TOP, own, batch), live, 0.0))
-    terms, slope = NEGATIVE(scores, a, b, c)
-    as_negative = slope * tl.load(field(state, NEGATIVE_SLOPE, own, batch), live, 0.0)
-    as_negative *= term_gradient(backward, own, live, 1)
-    if SOFT_NEGATIVES:
-        as_negative *= tl.exp(terms - tl.load(field(state, NEGATIVE_TOP, own, batch), live, 0.0))
-    slopes = per_difference(tl.where(positive, as_positive, tl.where(negative, as_negative, 0.0)), scores, EUCLIDEAN)
+    # Each is the term, then its slopes.
+    as_positive = POSITIVE(scores, tl.load(field(state, NEGATIVES, own, batch), live, 0.0), numbers)
+    as_negative = NEGATIVE(scores, numbers)
+    d_first, d_second = term_gradient(backward, own, live, 0), term_gradient(backward, own, live, 1)
+    d_positive = d_first * tl.load(field(state, POSITIVE_SLOPE, own, batch), live, 0.0)
+    d_negative = d_second * tl.load(field(state, NEGATIVE_SLOPE, own, batch), live, 0.0)
+    d_negative += d_first * tl.load(field(state, THROUGH, own, batch), live, 0.0)
+    if LSE_POSITIVES:
+        d_positive *= tl.exp(as_positive[0] - tl.load(field(state, POSITIVE_TOP, own, batch), live, 0.0))
+    if LSE_NEGATIVES:
+        d_negative *= tl.exp(as_negative[0] - tl.load(field(state, NEGATIVE_TOP, own, batch), live, 0.0))
+    for k in tl.static_range(len(as_negative) - 2):
+        shares = _over_both(positive, d_positive * as_positive[3 + k], negative, d_negative * as_negative[2 + k])
+        entries = (k * column_blocks + tl.program_id(0) % column_blocks).to(tl.int64) * size + rows
+        tl.store(learned_sums + entries, tl.sum(shares, 1, keep_dims=True), rows < size)
+    slopes = _over_both(positive, d_positive * as_positive[1], negative, d_negative * as_negative[1])
+    slopes = per_difference(slopes, scores, EUCLIDEAN)
     if pairs.squares is not None:
         slopes = mark_near(slopes, scores, near_limit(pairs, rows, live, EUCLIDEAN))
     pointers = backward.slopes + rows * pairs.width + columns
     tl.store(pointers, slopes.to(pointers.dtype.element_ty), (rows < size) & (columns < pairs.width))
 
 
-def _formulas(plan: PairPlan) -> dict[str, Any]:
+def _formulas(plan: PairPlan, numbers: Tensor, table: Tensor | None) -> dict[str, Any]:
+    formulas = plan.formulas
     return {
-        "POSITIVE": named(plan.positive),
-        "NEGATIVE": named(plan.negative),
-        "SOFT_POSITIVES": plan.soft_positives,
-        "SOFT_NEGATIVES": plan.soft_negatives,
+        "table": Matrix(numbers, row_stride=1, column_stride=0) if table is None else as_matrix(table),
+        "NUMBERS": max(len(plan.numbers.split()), 1),
+        "POSITIVE": lowered(formulas.positive),
+        "NEGATIVE": lowered(formulas.negative),
+        "LSE_POSITIVES": plan.lse_positives,
+        "LSE_NEGATIVES": plan.lse_negatives,
+        "OVERLAP": plan.overlap,
         "FILTERED": plan.filtered,
     }
 
 
-def reduce_pools(plan: PairPlan, chunk: AnchorChunk, *, numbers: Tensor, terms: Tensor, state: Tensor) -> None:
+def reduce_pools(
+    plan: PairPlan, chunk: AnchorChunk, *, numbers: Tensor, table: Tensor | None, terms: Tensor, state: Tensor
+) -> None:
     pools_kernel[(ceil_div(chunk.scores.shape[0], _ROWS),)](
-        numbers=numbers,
+        epsilon=numbers[3:] if plan.filtered else None,
         terms=terms,
         state=state,
         active=int(plan.active),
         least_positive=plan.least_positive,
-        COMBINE=named(plan.combine),
+        COMBINE=lowered(plan.formulas.combine),
         **chunk.arguments(plan),
-        **_formulas(plan),
+        **_formulas(plan, numbers, table),
         **_LAUNCH,
     )
 
 
-def fill_pool_slopes(plan: PairPlan, chunk: AnchorChunk, *, numbers: Tensor, state: Tensor, backward: Backward) -> None:
-    pool_slopes_kernel[(ceil_div(chunk.scores.shape[0], _ROWS) * ceil_div(chunk.refs.labels.shape[0], _COLUMNS),)](
-        numbers=numbers,
+def fill_pool_slopes(
+    plan: PairPlan,
+    chunk: AnchorChunk,
+    *,
+    numbers: Tensor,
+    table: Tensor | None,
+    state: Tensor,
+    backward: Backward,
+    d_learned: Tensor,
+) -> None:
+    """Also fills the chunk's columns of the [L, B] `d_learned`."""
+    size, column_blocks = chunk.scores.shape[0], ceil_div(chunk.refs.labels.shape[0], _COLUMNS)
+    learned_sums = state.new_empty((plan.learned, column_blocks, size)) if plan.learned else None
+    pool_slopes_kernel[(ceil_div(size, _ROWS) * column_blocks,)](
         state=state,
         backward=backward,
+        learned_sums=learned_sums,
         EUCLIDEAN=plan.measure == "euclidean",
         **chunk.arguments(plan),
-        **_formulas(plan),
+        **_formulas(plan, numbers, table),
         **_LAUNCH,
     )
+    if learned_sums is not None:
+        d_learned[:, chunk.rows] = learned_sums.sum(1)

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastloss.formulas import pairs as formulas
+from fastloss.formulas import triplets as formulas
 from fastloss.kernels.common.arguments import Constant, field, launch_options
 from fastloss.kernels.common.lowering import lowered
 from fastloss.kernels.common.reduce import store_terms

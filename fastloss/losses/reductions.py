@@ -1,0 +1,219 @@
+"""The matrix of a head or of a batch's pairs, reduced to a few differentiable numbers a row."""
+
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from fastloss import _compat, checks
+from fastloss.checks import FINITE, POSITIVE, Labels, Number
+from fastloss.distributed import exchange
+from fastloss.engine.head import head_rows
+from fastloss.engine.operators import learned_first, needs_grad, number_table
+from fastloss.formulas.pairs import over_each_kind
+from fastloss.formulas.tracing import Formula, Pool
+from fastloss.losses.comparison import Pooled, Refs, compare
+from fastloss.losses.head import Classes, Head, checked_subset, plan_head
+from fastloss.plans import COS, FIELDS, HAS_TARGET, LOWEST, OTHERS, SIN, TOTAL
+
+_MEASURES = ("dot", "euclidean", "squared", "cosine")
+
+
+class ClassRows(NamedTuple):
+    """What `reduce_classes` finds. All are [B], and 0 or False in an ignored row."""
+
+    others: Tensor  # the pool of every class but the target
+    cos: Tensor  # the target's cosine
+    sin: Tensor  # its sine, which keeps its digits at small angles; it carries no gradient
+    counted: Tensor  # False in an ignored row
+
+    @property
+    def angle(self) -> Tensor:
+        """The target's angle. Unlike `cos.acos()`, it has a finite slope at 0 and pi."""
+        cos = self.cos.detach()
+        return torch.atan2(self.sin, cos) - (self.cos - cos) / self.sin.clamp(min=1e-6)
+
+
+class PairPool(NamedTuple):
+    """One pool of each anchor. Both are [B]. An empty sum is 0, and an empty log-sum-exp -1e30."""
+
+    value: Tensor
+    count: Tensor  # type: ignore[assignment]
+
+
+def reduce_classes(
+    x: Tensor,
+    W: Tensor,
+    labels: Labels,
+    *,
+    others: Pool | None = None,
+    ignore_index: int = -100,
+    classes: Classes = None,
+    **numbers: Number,
+) -> ClassRows:
+    """Each row's target cosine, and one pool of its cosines c with all the other classes.
+
+    Args:
+        x: [B, D] embeddings.
+        W: [C, D] class weights, or [C, K, D] with K sub-centers, of which the nearest counts.
+        labels: [B] classes.
+        others: What each other class adds, and how that is pooled. By default it is log sum exp(scale * c).
+        ignore_index: The label of rows that take no part.
+        classes: The rows of `W` to use, as in the built-in heads.
+        **numbers: The formula's numbers, or without one `scale`. Each is a float or a 0-d tensor, and a formula's may
+            be a [B] tensor. Tensors get gradients.
+
+    Example:
+        >>> x, W, labels = torch.randn(8, 16), torch.randn(100, 16), torch.arange(8)
+        >>> rows = reduce_classes(x, W, labels, scale=64.0)
+        >>> loss = reduce_rows(torch.nn.functional.softplus(rows.others - 64.0 * (rows.cos - 0.35)), rows.counted)
+    """
+    checks.embeddings("x", x)
+    checks.vectors("W", W, x, sub_centers=True)
+    labels, ignore_index = checks.labels("labels", labels, x), checks.integer("ignore_index", ignore_index)
+    subset = checked_subset(classes, W, labels, ignore_index)
+    if others is None:
+        _require_names(["scale"], numbers)
+        numbers = {"scale": checks.number("scale", numbers["scale"], x, POSITIVE, learnable=True)}
+    else:
+        numbers = _checked_numbers(_number_names("others", others), numbers, x)
+    if subset.share is not None:
+        numbers = {name: subset.share(value) if needs_grad(value) else value for name, value in numbers.items()}  # type: ignore[arg-type]
+
+    scale, table = numbers["scale"] if others is None else 1.0, None
+    plan = plan_head(x, W, Head(scale), subset, ignore_index=ignore_index, smooth=False, stats=False, matrix=False)
+    if others is not None:
+        numbers, learned = learned_first(numbers)
+        table, names = number_table(numbers, x, plan.product), " ".join(list(numbers))
+        plan = plan._replace(formula=others.formula, summed=others.reduction == "sum", numbers=names, learned=learned)
+    rows, _, predicted = head_rows(
+        x, W, None, scale, labels, subset.ids, table if table is None else table.detach(), plan
+    )
+
+    pool = rows[OTHERS]
+    if table is not None and plan.learned:  # the back end gave the pool's slope in each
+        moved = table[: plan.learned] - table[: plan.learned].detach()
+        pool = pool + (moved * rows[FIELDS:].detach()).sum(0)
+    if subset.merge is not None:  # ranks merge OTHERS as a log-sum-exp, and TOTAL as a sum
+        zero = torch.zeros_like(pool)
+        pools = torch.stack([zero, pool] if plan.summed else [pool, zero])
+        rows, _ = subset.merge(torch.cat([pools, rows[COS:FIELDS]]), predicted)
+        pool = rows[TOTAL if plan.summed else OTHERS]
+    counted = rows[HAS_TARGET] > 0
+    pool = torch.where(pool == -torch.inf, LOWEST, pool).where(counted, 0.0)
+    return ClassRows(others=pool, cos=rows[COS].where(counted, 0.0), sin=rows[SIN].detach(), counted=counted)
+
+
+def reduce_pairs(
+    x: Tensor,
+    labels: Labels,
+    *,
+    positives: Pool,
+    negatives: Pool | None = None,
+    others: Pool | None = None,
+    measure: str = "dot",
+    normalize: bool = True,
+    ignore_index: int = -100,
+    refs: Tensor | None = None,
+    ref_labels: Labels | None = None,
+    self_index: Labels | None = None,
+    process_group: "exchange.Group | None" = None,
+    **numbers: Number,
+) -> tuple[PairPool, PairPool]:
+    """Each row as an anchor: the pool of its positives, then that of its negatives or of all the others.
+
+    Args:
+        x: [B, D] embeddings.
+        labels: [B] ids. An ignored row has two empty pools.
+        positives: What each other row with the anchor's label adds, and how that is pooled. Its formula may take an
+            argument named `negatives`, which is the value of the anchor's second pool.
+        negatives: The same for the rows with another label.
+        others: In place of `negatives`, a pool of positives and negatives alike.
+        measure: The formulas' score: "dot", or the distance "euclidean", "squared" or "cosine" (1 - cos).
+        normalize: Whether the rows are normalised first.
+        ignore_index, refs, ref_labels, self_index, process_group: As in the built-in pair losses.
+        **numbers: The formulas' numbers. Each is a float, a 0-d tensor or a [B] tensor. Tensors get gradients.
+
+    Example:
+        >>> scaled = formula(lambda s, scale: scale * s)
+        >>> x, labels, pool = torch.randn(8, 16), torch.arange(8) // 2, Pool(scaled, "logsumexp")
+        >>> own, everyone = reduce_pairs(x, labels, positives=pool, others=pool, scale=10.0)
+        >>> loss = reduce_rows(everyone.value - own.value, own.count > 0)
+    """
+    checks.embeddings("x", x)
+    checks.choice("measure", measure, _MEASURES)
+    second = negatives if others is None else others
+    if second is None or (negatives is not None and others is not None):
+        raise TypeError("reduce_pairs takes either negatives= or others=")
+    names = [name for name in _number_names("positives", positives) if name != "negatives"]
+    names += [name for name in _number_names("negatives" if others is None else "others", second) if name not in names]
+    loss = Pooled(
+        positives=positives,
+        negatives=second,
+        combine=over_each_kind,
+        numbers=_checked_numbers(names, numbers, x),
+        measure=measure,
+        normalize=checks.flag("normalize", normalize),
+        overlap=others is not None,
+    )
+    terms = compare(x, labels, loss, "pools", ignore_index, Refs(refs, ref_labels, self_index, process_group))
+    first, last, first_count, last_count = cast(Tensor, terms).unbind()
+    nan_or_zero = first.detach() * 0.0  # the back ends report a row that is not finite in the first pool
+
+    def finished(pool: Pool, value: Tensor, count: Tensor) -> PairPool:
+        empty = LOWEST if pool.reduction == "logsumexp" else 0.0
+        return PairPool(value.where(count > 0, empty) + nan_or_zero, count.detach())
+
+    return finished(positives, first, first_count), finished(second, last, last_count)
+
+
+def reduce_rows(
+    losses: Tensor, counts: Tensor, reduction: str = "mean", *, process_group: "exchange.Group | None" = None
+) -> Tensor:
+    """The loss from each row's, leaving out the rows that do not count. With none left it is 0.
+
+    Args:
+        losses: [B].
+        counts: [B] booleans, or how many terms each row's loss is the sum of. The mean divides by their total.
+        reduction: "mean", "sum" or "none".
+        process_group: Reduces over every rank's rows, for pools from `reduce_pairs` with that group.
+
+    Example:
+        >>> reduce_rows(torch.tensor([1.0, 3.0, 9.0]), torch.tensor([True, True, False]))
+        tensor(2.)
+    """
+    checks.floats("losses", losses)
+    checks.choice("reduction", reduction, checks.REDUCTIONS)
+    if not isinstance(counts, Tensor) or losses.dim() != 1 or counts.shape != losses.shape:
+        came = list(counts.shape) if isinstance(counts, Tensor) else type(counts).__name__
+        raise ValueError(f"losses and counts must both have shape [B], got {list(losses.shape)} and {came}")
+    losses = losses.where(counts > 0, 0.0)
+    if reduction == "none":
+        return losses
+    total, count = losses.sum(), counts.detach().sum()
+    if process_group is not None:
+        total, count = _over_ranks(total, count, process_group)
+    return total / count.where(count > 0, 1) if reduction == "mean" else total
+
+
+@_compat.disable_compile
+def _over_ranks(total: Tensor, count: Tensor, group: "exchange.Group") -> tuple[Tensor, Tensor]:
+    exchange.check_group(group)
+    return exchange.summed(total, group), exchange.reduced(count, group)
+
+
+def _number_names(name: str, pool: Pool) -> list[str]:
+    if not isinstance(pool, Pool) or not isinstance(pool.formula, Formula):
+        raise TypeError(f"{name} must be a Pool of a function marked with @formula, got {pool!r}")
+    checks.choice(f"the reduction of {name}", pool.reduction, ("sum", "logsumexp"))
+    return list(pool.formula.parameters[1:])
+
+
+def _require_names(names: list[str], numbers: dict[str, Number]) -> None:
+    if sorted(numbers) != sorted(names):
+        raise TypeError(f"this call needs the numbers {names}, got {list(numbers)}")
+
+
+def _checked_numbers(names: list[str], numbers: dict[str, Number], x: Tensor) -> dict[str, Number]:
+    _require_names(names, numbers)
+    return {name: checks.number(name, numbers[name], x, FINITE, per_row=True, learnable=True) for name in names}
