@@ -1,10 +1,10 @@
 """Fused metric-learning losses for PyTorch."""
 
-from fastloss import distributed, extend, nn, optim, paired
+from fastloss import distributed, extend, nn, optim, paired, sampling
+from fastloss.core.head import HeadStats
 from fastloss.losses.center import center
 from fastloss.losses.classification import arcface, cosface, lsoftmax, margin_softmax, softmax, sphereface
 from fastloss.losses.comparison import TripletStats
-from fastloss.losses.head import HeadStats
 from fastloss.losses.matrices import margin_logits, similarity
 from fastloss.losses.pairs import circle, contrastive, multi_similarity, npair, triplet
 from fastloss.losses.proxies import proxy_anchor, proxy_nca
@@ -31,6 +31,7 @@ __all__ = [
     "paired",
     "proxy_anchor",
     "proxy_nca",
+    "sampling",
     "set_workspace_limit",
     "similarity",
     "softmax",

@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from torch.optim.sgd import sgd
 
-from fastloss import checks, settings
-from fastloss.engine.operators import backend_module
+from fastloss import settings
+from fastloss.core import checks
+from fastloss.ops.operators import backend_module
 
 __all__ = ["SparseSGD"]
 

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastloss import checks
-from fastloss.checks import FINITE, NON_NEGATIVE, Number
+from fastloss.core import checks
+from fastloss.core.checks import FINITE, NON_NEGATIVE, Number
 from fastloss.formulas import xp
 from fastloss.formulas.geometry import deficit, divisor
 from fastloss.formulas.pairs import contrastive_negative, contrastive_positive

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,18 +11,12 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from fastloss import checks
+from fastloss.core import checks
+from fastloss.core.forcing import force_backend, forced_backend
 
 HAS_TRITON = find_spec("triton") is not None
 TRITON_MAX_FEATURES = 4096  # the row kernels hold a whole embedding in registers
 
-
-class _Forced(threading.local):
-    def __init__(self) -> None:
-        self.backend: str | None = None
-
-
-_forced = _Forced()
 _workspace_limit: int | None = None
 
 
@@ -38,16 +31,6 @@ def use_backend(name: str) -> Iterator[None]:
         yield
     finally:
         force_backend(previous)
-
-
-def force_backend(name: str | None) -> str | None:
-    """Returns the one that was forced before."""
-    previous, _forced.backend = _forced.backend, name
-    return previous
-
-
-def forced_backend() -> str | None:
-    return _forced.backend
 
 
 @cache
@@ -83,13 +66,13 @@ _triton_launches._dynamo_marked_constant = True  # type: ignore[attr-defined]
 def backend_for(x: Tensor, product: torch.dtype) -> str:
     """The back end that a call on the embeddings `x`, multiplied in `product`, takes."""
     suits_triton = product != torch.float64 and x.shape[-1] <= TRITON_MAX_FEATURES
-    if _forced.backend == "triton" and not suits_triton:
+    if (forced := forced_backend()) == "triton" and not suits_triton:
         raise ValueError(
             f"the triton back end takes float32, bfloat16 or float16 and up to {TRITON_MAX_FEATURES} "
             f"features, got {product} and {x.shape[-1]}"
         )
-    if _forced.backend is not None:
-        return _forced.backend
+    if forced is not None:
+        return forced
     on_nvidia = x.is_cuda and torch.version.hip is None
     if HAS_TRITON and suits_triton and on_nvidia and torch.cuda.get_device_capability(x.device)[0] >= 8:
         return "triton" if _triton_launches() else "torch"

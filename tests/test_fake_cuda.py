@@ -126,4 +126,4 @@ def test_modules(launches):
         for module in (sampled, bank, annealed, nn.Center(100, 16, alpha=0.5, device="cuda")):
             step(module, x=x, labels=labels)
     assert launches
-    assert isinstance(fastloss.checks.number("margin", margin, x, fastloss.checks.FINITE), float)
+    assert isinstance(fastloss.core.checks.number("margin", margin, x, fastloss.core.checks.FINITE), float)

@@ -12,7 +12,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 import fastloss
-from fastloss import checks, nn
+from fastloss import nn
+from fastloss.core import checks
 from fastloss.dropin import insightface, pml
 from support.backends import running_on
 
@@ -227,7 +228,7 @@ def capturing():
         options[name] = number(name, *arguments, **keywords)
         return options[name]
 
-    with patch("fastloss.capture.capturing", lambda: True), patch.object(checks, "number", recorded):
+    with patch("fastloss.core.capture.capturing", lambda: True), patch.object(checks, "number", recorded):
         yield options
 
 

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fastloss import checks
+from fastloss.core import checks
 
 Directory = str | PathLike[str]
 _PREFIX = "fastloss-"

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fastloss import checks
-from fastloss.engine.operators import needs_grad
+from fastloss.core import checks
+from fastloss.ops.operators import needs_grad
 
 Group: TypeAlias = "dist.ProcessGroup"
 _MOST_TENSORS = 4

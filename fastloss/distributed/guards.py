@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from fastloss import callers
+from fastloss.core import callers
 from fastloss.distributed.exchange import Group
 
 ADVICE = (

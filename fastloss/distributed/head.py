@@ -11,12 +11,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fastloss import checks
-from fastloss.checks import Labels
+from fastloss.core import checks
+from fastloss.core.checks import Labels
+from fastloss.core.head import HeadResult, HeadStats, Subset
+from fastloss.core.plans import BEST, LOWEST, OTHERS
 from fastloss.distributed.exchange import Group, agree, reduced, shared
 from fastloss.distributed.shards import Shard, local, split_of
-from fastloss.losses.head import HeadResult, HeadStats, Subset
-from fastloss.plans import BEST, LOWEST, OTHERS
 
 
 class _Merged(torch.autograd.Function):

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fastloss import checks
+from fastloss.core import checks
 from fastloss.distributed.exchange import Rows, reduced
 from fastloss.distributed.shards import PlainShard, Shard, split_state
 

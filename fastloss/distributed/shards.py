@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import _foreach_supported_types
 
-from fastloss import callers, checks
+from fastloss.core import callers, checks
 from fastloss.distributed.exchange import Group
 from fastloss.distributed.guards import ShardNote
 

@@ -19,7 +19,7 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, Wri
 from torch.distributed.checkpoint.state_dict import set_model_state_dict
 from torch.utils._pytree import tree_leaves
 
-from fastloss import checks
+from fastloss.core import checks
 from fastloss.distributed import reader
 from fastloss.distributed.guards import ShardNote
 from fastloss.distributed.optimizers import check_state

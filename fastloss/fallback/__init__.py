@@ -1,5 +1,6 @@
-"""The PyTorch back end: the engine's routines in tiles of ordinary operations, for any device."""
+"""The PyTorch back end: the operators' routines in tiles of ordinary operations, for any device."""
 
+from fastloss.core.outputs import allocate_center_backward, allocate_center_forward, allocate_loss_forward
 from fastloss.fallback.head.backward import allocate_head_backward, head_backward
 from fastloss.fallback.head.center import center_backward, center_forward
 from fastloss.fallback.head.forward import allocate_head_forward, head_forward
@@ -7,7 +8,6 @@ from fastloss.fallback.head.loss import loss_forward
 from fastloss.fallback.head.sgd import sgd_rows
 from fastloss.fallback.pairs.backward import allocate_pair_backward, pair_backward
 from fastloss.fallback.pairs.forward import allocate_pair_forward, pair_forward
-from fastloss.outputs import allocate_center_backward, allocate_center_forward, allocate_loss_forward
 
 __all__ = [
     "allocate_center_backward",

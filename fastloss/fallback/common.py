@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fastloss.checks import Number
+from fastloss.core.checks import Number
 from fastloss.fallback import cpu
 from fastloss.formulas import xp
 from fastloss.formulas.geometry import divisor

@@ -9,9 +9,9 @@ import math
 import torch
 from torch import Tensor
 
+from fastloss.core.plans import accumulator
 from fastloss.fallback import cpu
 from fastloss.fallback.common import on_host
-from fastloss.plans import accumulator
 
 _HALF_DEVICES = ("cuda", "meta")  # meta tensors stand in for CUDA's when operations are counted
 FLOAT16_HEADROOM = 14  # the largest value is moved to 2**14, which leaves 28 binary orders with all their digits

@@ -1,5 +1,12 @@
 """The Triton back end: one kernel and its launcher a file. Imported only when a call takes it."""
 
+from fastloss.core.outputs import (
+    allocate_center_backward,
+    allocate_center_forward,
+    allocate_head_backward,
+    allocate_loss_forward,
+    allocate_pair_backward,
+)
 from fastloss.kernels.head.backward import head_backward
 from fastloss.kernels.head.center import center_backward, center_forward
 from fastloss.kernels.head.forward import allocate_head_forward, head_forward
@@ -7,13 +14,6 @@ from fastloss.kernels.head.loss import loss_forward
 from fastloss.kernels.head.sgd import sgd_rows
 from fastloss.kernels.pairs.backward import pair_backward
 from fastloss.kernels.pairs.forward import allocate_pair_forward, pair_forward
-from fastloss.outputs import (
-    allocate_center_backward,
-    allocate_center_forward,
-    allocate_head_backward,
-    allocate_loss_forward,
-    allocate_pair_backward,
-)
 
 __all__ = [
     "allocate_center_backward",

@@ -1,1 +1,1 @@
-"""The public functions. Each checks its arguments, picks its formulas and calls the engine."""
+"""The public functions. Each checks its arguments, picks its formulas and calls an operator."""

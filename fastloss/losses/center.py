@@ -2,11 +2,12 @@
 
 from torch import Tensor
 
-from fastloss import checks, settings
-from fastloss.checks import Labels
-from fastloss.engine.center import center_loss
-from fastloss.engine.precision import product_dtype
-from fastloss.plans import CenterPlan
+from fastloss import settings
+from fastloss.core import checks
+from fastloss.core.checks import Labels
+from fastloss.core.plans import CenterPlan
+from fastloss.ops.center import center_loss
+from fastloss.ops.precision import product_dtype
 
 
 def center(x: Tensor, centers: Tensor, labels: Labels, *, reduction: str = "mean", ignore_index: int = -100) -> Tensor:

@@ -8,11 +8,12 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from fastloss import checks
-from fastloss.checks import ANGLE, AT_LEAST_ONE, FINITE, NON_NEGATIVE, POSITIVE, Labels, Number
+from fastloss.core import checks
+from fastloss.core.checks import ANGLE, AT_LEAST_ONE, FINITE, NON_NEGATIVE, POSITIVE, Labels, Number
+from fastloss.core.head import HeadResult
 from fastloss.distributed.head import over_mesh
 from fastloss.formulas import margins
-from fastloss.losses.head import Classes, Head, HeadResult, classify
+from fastloss.losses.head import Classes, Head, classify
 
 PAST_PI: dict[str, Callable] = {
     "linear": margins.linear,

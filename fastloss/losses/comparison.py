@@ -5,14 +5,15 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from fastloss import checks, settings
-from fastloss.checks import Labels, Number
+from fastloss import settings
+from fastloss.core import checks
+from fastloss.core.checks import Labels, Number
+from fastloss.core.plans import PairPlan
 from fastloss.distributed import exchange
-from fastloss.engine.operators import learned_first, needs_grad, number_table
-from fastloss.engine.pairs import pair_loss
-from fastloss.engine.precision import product_dtype
 from fastloss.formulas.tracing import AnchorFormula, Pool
-from fastloss.plans import PairPlan
+from fastloss.ops.operators import learned_first, needs_grad, number_table
+from fastloss.ops.pairs import pair_loss
+from fastloss.ops.precision import product_dtype
 
 
 class TripletStats(NamedTuple):
@@ -140,7 +141,7 @@ def run(
     active: bool = False,
     details: bool = False,
 ) -> tuple[Tensor, ...]:
-    """Call the engine on checked arguments. Without labels, the anchors are class proxies."""
+    """Call the operator on checked arguments. Without labels, the anchors are class proxies."""
     proxies, others = labels is None, x if refs is None else refs
     embeddings, weights = (others, x) if proxies else (x, others)
     product = product_dtype(embeddings, weights, allow_half=loss.measure == "dot")

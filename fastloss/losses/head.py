@@ -7,30 +7,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastloss import checks, settings
-from fastloss.checks import Labels, Number
-from fastloss.engine.head import head_loss, head_rows, whole_head
-from fastloss.engine.operators import needs_grad
-from fastloss.engine.precision import product_dtype
+from fastloss import settings
+from fastloss.core import checks
+from fastloss.core.checks import Labels, Number
+from fastloss.core.head import HeadResult, HeadStats, Subset
+from fastloss.core.plans import COS, HeadPlan, LossPlan
 from fastloss.formulas.margins import no_margin
 from fastloss.formulas.objectives import cross_entropy
-from fastloss.plans import COS, HeadPlan, LossPlan
-
-
-class HeadStats(NamedTuple):
-    """What a classification loss returns beside its value with `return_stats=True`. Neither field has a gradient.
-
-    Attributes:
-        predicted: [B], each row's top class without the margin, or -1 for an ignored row. A step that samples looks
-            among the sampled classes only, so its accuracy is higher than the accuracy over all classes.
-        target_cos: [B], each row's cosine to its own class, or 0 for an ignored row.
-    """
-
-    predicted: Tensor
-    target_cos: Tensor
-
-
-HeadResult = Tensor | tuple[Tensor, HeadStats]
+from fastloss.ops.head import head_loss, head_rows, whole_head
+from fastloss.ops.operators import needs_grad
+from fastloss.ops.precision import product_dtype
 
 
 class Head(NamedTuple):
@@ -49,17 +35,6 @@ class Head(NamedTuple):
     straight_through: bool = False
     filter_above: float = math.inf
     objective: Callable = cross_entropy
-
-
-class Subset(NamedTuple):
-    """The classes that a module uses in one step. Unlike a user's `classes=`, they are not checked."""
-
-    ids: Tensor | None = None  # ascending rows of the weight, then -1 as padding; None for all
-    sparse_grad: bool = False  # needs `ids`, with no padding
-    first_class: int = 0
-    num_classes: int | None = None  # over all ranks
-    merge: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None  # every rank's rows into one
-    share: Callable[[Tensor], Tensor] | None = None  # marks a value whose gradient every rank adds to
 
 
 Classes = Labels | Subset | None

@@ -5,14 +5,15 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fastloss import capture, checks
-from fastloss.checks import Labels, Number
-from fastloss.engine.head import head_rows
+from fastloss.core import capture, checks
+from fastloss.core.checks import Labels, Number
+from fastloss.core.head import Subset
+from fastloss.core.plans import COS, GAIN
 from fastloss.formulas.geometry import divisor
 from fastloss.formulas.objectives import target_logit
 from fastloss.losses.classification import check_inputs, combined_head
-from fastloss.losses.head import Head, Subset, finish, plan_head
-from fastloss.plans import COS, GAIN
+from fastloss.losses.head import Head, finish, plan_head
+from fastloss.ops.head import head_rows
 
 
 def similarity(a: Tensor, b: Tensor | None = None) -> Tensor:

@@ -8,8 +8,8 @@ from typing import cast
 
 from torch import Tensor
 
-from fastloss import checks
-from fastloss.checks import FINITE, NON_NEGATIVE, POSITIVE, Labels, Number, Rule
+from fastloss.core import checks
+from fastloss.core.checks import FINITE, NON_NEGATIVE, POSITIVE, Labels, Number, Rule
 from fastloss.distributed.exchange import Group
 from fastloss.formulas import pairs
 from fastloss.formulas.tracing import Pool

@@ -4,8 +4,8 @@ from typing import cast
 
 from torch import Tensor
 
-from fastloss import checks
-from fastloss.checks import FINITE, POSITIVE, Labels, Number
+from fastloss.core import checks
+from fastloss.core.checks import FINITE, POSITIVE, Labels, Number
 from fastloss.formulas import objectives, pairs
 from fastloss.formulas.tracing import Pool
 from fastloss.losses.classification import checked_scale

@@ -5,16 +5,17 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from fastloss import _compat, checks
-from fastloss.checks import FINITE, POSITIVE, Labels, Number
+from fastloss import _compat
+from fastloss.core import checks
+from fastloss.core.checks import FINITE, POSITIVE, Labels, Number
+from fastloss.core.plans import COS, FIELDS, HAS_TARGET, LOWEST, OTHERS, SIN, TOTAL
 from fastloss.distributed import exchange
-from fastloss.engine.head import head_rows
-from fastloss.engine.operators import learned_first, needs_grad, number_table
 from fastloss.formulas.pairs import over_each_kind
 from fastloss.formulas.tracing import Formula, Pool
 from fastloss.losses.comparison import Pooled, Refs, compare
 from fastloss.losses.head import Classes, Head, checked_subset, plan_head
-from fastloss.plans import COS, FIELDS, HAS_TARGET, LOWEST, OTHERS, SIN, TOTAL
+from fastloss.ops.head import head_rows
+from fastloss.ops.operators import learned_first, needs_grad, number_table
 
 _MEASURES = ("dot", "euclidean", "squared", "cosine")
 

@@ -7,16 +7,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fastloss import callers, checks
-from fastloss.checks import Labels
+from fastloss.core import callers, checks
+from fastloss.core.checks import Labels
+from fastloss.core.plans import CenterPlan
 from fastloss.distributed import guards
 from fastloss.distributed.exchange import Group, whole_batch
 from fastloss.distributed.shards import Shard, local, mesh_group
-from fastloss.engine.center import center_loss, moved_centers
 from fastloss.losses.center import center, plan_center
 from fastloss.nn.recomputation import Call
 from fastloss.nn.weighted import WeightedLoss
-from fastloss.plans import CenterPlan
+from fastloss.ops.center import center_loss, moved_centers
 
 
 class Center(WeightedLoss):

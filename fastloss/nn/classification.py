@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastloss import checks
-from fastloss.checks import ANGLE, AT_LEAST_ONE, FINITE, NON_NEGATIVE, POSITIVE, Checked, Labels, Number
+from fastloss.core import checks
+from fastloss.core.checks import ANGLE, AT_LEAST_ONE, FINITE, NON_NEGATIVE, POSITIVE, Checked, Labels, Number
+from fastloss.core.head import HeadResult
 from fastloss.distributed.shards import local
 from fastloss.losses import classification
-from fastloss.losses.head import Head, HeadResult
+from fastloss.losses.head import Head
 from fastloss.nn.head import ClassificationHead
 from fastloss.nn.recomputation import Call
 

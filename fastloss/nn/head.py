@@ -6,12 +6,14 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from fastloss import checks, sampling
-from fastloss.checks import Labels, Rule
+from fastloss import sampling
+from fastloss.core import checks
+from fastloss.core.checks import Labels, Rule
+from fastloss.core.head import HeadResult, Subset
 from fastloss.distributed.exchange import Group, gather_on_host
 from fastloss.distributed.shards import local
 from fastloss.losses.classification import check_inputs, checked_scale
-from fastloss.losses.head import Head, HeadResult, Subset
+from fastloss.losses.head import Head
 from fastloss.losses.matrices import plain_logits
 from fastloss.nn.recomputation import Call
 from fastloss.nn.sharded import ShardedLoss

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastloss import checks
-from fastloss.checks import Labels
+from fastloss.core import checks
+from fastloss.core.checks import Labels
 from fastloss.distributed import guards
 from fastloss.distributed.exchange import Group, check_group, whole_batch
 from fastloss.losses.comparison import SharedRefs, TripletResult

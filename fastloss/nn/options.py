@@ -8,9 +8,9 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from fastloss import checks
-from fastloss.capture import Capturable, LiveNumber
-from fastloss.checks import Checked, Rule
+from fastloss.core import checks
+from fastloss.core.capture import Capturable, LiveNumber
+from fastloss.core.checks import Checked, Rule
 from fastloss.distributed.exchange import check_group
 from fastloss.nn.recomputation import Call
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fastloss.checks import FINITE, NON_NEGATIVE, POSITIVE, Labels
+from fastloss.core.checks import FINITE, NON_NEGATIVE, POSITIVE, Labels
 from fastloss.losses import pairs
 from fastloss.losses.comparison import TripletResult
 from fastloss.nn.options import LossModule

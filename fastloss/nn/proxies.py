@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from fastloss import checks
-from fastloss.checks import FINITE, POSITIVE, Labels
+from fastloss.core import checks
+from fastloss.core.checks import FINITE, POSITIVE, Labels
 from fastloss.losses import proxies
 from fastloss.losses.matrices import similarity
 from fastloss.nn.recomputation import Call

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from fastloss import callers
+from fastloss.core import callers
 
 Value = TypeVar("Value")
 

@@ -7,13 +7,13 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from fastloss import callers, checks
-from fastloss.checks import Labels
+from fastloss.core import callers, checks
+from fastloss.core.checks import Labels
+from fastloss.core.head import HeadResult, Subset
 from fastloss.distributed import guards
 from fastloss.distributed.exchange import Group, check_group
 from fastloss.distributed.head import sharded_loss, spread_overflow
 from fastloss.distributed.shards import PlainShard, Shard, local, mesh_group, split_of
-from fastloss.losses.head import HeadResult, Subset
 from fastloss.nn.weighted import WeightedLoss
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastloss import checks
+from fastloss.core import checks
 from fastloss.distributed import guards
 from fastloss.distributed.shards import local
 from fastloss.nn.options import LossModule

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastloss import checks
+from fastloss.core import checks
 from fastloss.distributed.shards import Shard
 
 _NAME = "checkpoint_gpu_{}.pt"

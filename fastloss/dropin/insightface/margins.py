@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastloss.capture import Capturable
+from fastloss.core.capture import Capturable
 
 
 class Margin(Capturable):

@@ -8,13 +8,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 import fastloss
-from fastloss import checks, sampling
+from fastloss import sampling
+from fastloss.core import checks
+from fastloss.core.head import HeadResult, Subset
+from fastloss.core.plans import COS, FIELDS, GAIN, HAS_TARGET, LOWEST, OTHERS
 from fastloss.distributed.shards import local
 from fastloss.dropin import NO_LABEL
 from fastloss.dropin.insightface.margins import Margin
-from fastloss.losses.head import Head, HeadResult, Subset, finish
+from fastloss.losses.head import Head, finish
 from fastloss.nn.sharded import ShardedLoss
-from fastloss.plans import COS, FIELDS, GAIN, HAS_TARGET, LOWEST, OTHERS
 
 
 class PartialFC_V2(ShardedLoss):

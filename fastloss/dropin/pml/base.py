@@ -1,4 +1,4 @@
-"""The choice, at each call, between the engine and pytorch-metric-learning's own code."""
+"""The choice, at each call, between fastloss and pytorch-metric-learning's own code."""
 
 from typing import Any, ClassVar
 
@@ -6,7 +6,7 @@ from pytorch_metric_learning.losses import BaseMetricLossFunction
 from pytorch_metric_learning.utils import common_functions
 from torch import Tensor
 
-from fastloss.capture import Capturable
+from fastloss.core.capture import Capturable
 from fastloss.dropin.pml.coverage import COSINE, Measure, Replaceable, are_ids, measure_of, plain_numbers, reduction_of
 from fastloss.dropin.pml.mined import UNKNOWN, Mined, MinedTuple, Rule, with_refs_settled
 from fastloss.dropin.pml.miners import rule_of

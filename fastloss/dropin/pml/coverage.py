@@ -1,4 +1,4 @@
-"""Which of pytorch-metric-learning's distances, reducers and subclasses the engine can stand in for."""
+"""Which of pytorch-metric-learning's distances, reducers and subclasses fastloss can stand in for."""
 
 from numbers import Real
 from typing import Any, NamedTuple
@@ -51,7 +51,7 @@ def plain_numbers(*values: object) -> bool:
 
 
 class Replaceable:
-    """Notes when a user's subclass replaces one of that library's methods, which the engine would not call."""
+    """Notes when a user's subclass replaces one of that library's methods, which fastloss would not call."""
 
     replaced_method = ""
 

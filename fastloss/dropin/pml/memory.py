@@ -8,7 +8,7 @@ import torch
 from pytorch_metric_learning import losses as original
 from torch import Tensor
 
-from fastloss import capture, checks
+from fastloss.core import capture, checks
 from fastloss.distributed import guards
 from fastloss.distributed.exchange import Group, check_group, whole_batch
 from fastloss.dropin.pml.base import FUSED

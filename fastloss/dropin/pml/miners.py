@@ -9,7 +9,7 @@ from pytorch_metric_learning import miners as original
 from pytorch_metric_learning.utils import common_functions
 from torch import Tensor
 
-from fastloss.capture import Capturable
+from fastloss.core.capture import Capturable
 from fastloss.dropin.pml.coverage import COSINE, Replaceable, measure_of, plain_numbers
 from fastloss.dropin.pml.mined import UNKNOWN, Mined, MinedTuple, Rule, with_refs_settled
 
@@ -43,7 +43,7 @@ class _LazyMiner(Replaceable, Capturable, original.BaseMiner):
         raise NotImplementedError
 
     def rule(self) -> Rule:
-        """What this miner does, as far as the engine can do it."""
+        """What this miner does, as far as fastloss can do it."""
         covered = not (self.collect_stats or self.replaced_method) and measure_of(self.distance) is not None
         return self._rule() if covered else UNKNOWN
 

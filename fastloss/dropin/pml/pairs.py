@@ -10,7 +10,7 @@ from pytorch_metric_learning.utils.loss_and_miner_utils import convert_to_triple
 from torch import Tensor
 
 import fastloss
-from fastloss import checks
+from fastloss.core import checks
 from fastloss.dropin import NO_LABEL
 from fastloss.dropin.pml.base import FusedLoss
 from fastloss.dropin.pml.coverage import COSINE, Measure, measure_of, reduction_of

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastloss import outputs
+from fastloss.core import outputs
+from fastloss.core.plans import FIELDS, OTHERS, TOTAL, HeadPlan
 from fastloss.fallback.common import add_rows, mask_or_none, zero_rows
 from fastloss.fallback.cpu import on_huge_pages
 from fastloss.fallback.head.lse import NOT_SMOOTHED, KeptTiles, OtherClasses
@@ -13,7 +14,6 @@ from fastloss.fallback.head.targets import Batch, HeadGradients, Places, RowStat
 from fastloss.fallback.head.tiles import ClassTile
 from fastloss.fallback.products import fit_range, product, times
 from fastloss.formulas import xp
-from fastloss.plans import FIELDS, OTHERS, TOTAL, HeadPlan
 
 
 def allocate_head_backward(plan: HeadPlan, *tensors: Tensor) -> list[Tensor]:

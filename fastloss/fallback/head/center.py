@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from fastloss import checks
+from fastloss.core import checks
+from fastloss.core.plans import IGNORED, CenterPlan
 from fastloss.fallback.common import add_rows, mask_or_none
 from fastloss.fallback.cpu import on_huge_pages
-from fastloss.plans import IGNORED, CenterPlan
 
 
 def center_forward(plan: CenterPlan, results: list[Tensor], x: Tensor, centers: Tensor, labels: Tensor) -> None:

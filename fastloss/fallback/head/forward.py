@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from fastloss import outputs
-from fastloss.checks import Number
+from fastloss.core import outputs
+from fastloss.core.checks import Number
+from fastloss.core.plans import HeadPlan, accumulator
 from fastloss.fallback.cpu import on_huge_pages
 from fastloss.fallback.head.lse import KeptTiles, OtherClasses
 from fastloss.fallback.head.targets import Batch, Places, RowState, find_targets
 from fastloss.fallback.head.tiles import plan_tiles
-from fastloss.plans import HeadPlan, accumulator
 
 
 def allocate_head_forward(

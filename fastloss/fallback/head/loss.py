@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from fastloss.checks import Number
+from fastloss.core.checks import Number
+from fastloss.core.plans import BIAS, COS, COUNT, D_M2, D_M3, GAIN, HAS_TARGET, OTHERS, SIN, TOTAL, LossPlan
 from fastloss.fallback.common import as_tensor
 from fastloss.formulas import margins, objectives
-from fastloss.plans import BIAS, COS, COUNT, D_M2, D_M3, GAIN, HAS_TARGET, OTHERS, SIN, TOTAL, LossPlan
 
 
 def loss_forward(

@@ -11,14 +11,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fastloss.core.outputs import sub_centers
+from fastloss.core.plans import BEST, FIELDS, OTHERS, TOTAL
 from fastloss.fallback.common import divisors_of, own_copy
 from fastloss.fallback.head.targets import Batch
 from fastloss.fallback.head.tiles import ClassTile, class_tiles, plan_tiles
 from fastloss.fallback.products import FLOAT16_HEADROOM, product, times
 from fastloss.formulas import xp
 from fastloss.formulas.geometry import LN_2, LOG2_E
-from fastloss.outputs import sub_centers
-from fastloss.plans import BEST, FIELDS, OTHERS, TOTAL
 
 NOT_SMOOTHED = -1.0  # stands for the exponential of a logit that label smoothing must not reach
 _LOWEST_OFFSET = -3e38

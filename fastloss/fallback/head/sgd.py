@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from fastloss.checks import Number
+from fastloss.core.checks import Number
+from fastloss.core.plans import accumulator
 from fastloss.fallback.common import tile_elements
 from fastloss.formulas.sgd import sgd_step
-from fastloss.plans import accumulator
 
 
 def sgd_rows(

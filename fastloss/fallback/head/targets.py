@@ -5,12 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastloss import checks
-from fastloss.checks import Number
+from fastloss.core import checks
+from fastloss.core.checks import Number
+from fastloss.core.plans import BIAS, COS, COUNT, ELSEWHERE, GAIN, HAS_TARGET, IGNORED, SIN, HeadPlan, accumulator
 from fastloss.fallback.common import add_rows, as_tensor, divisors_of, mask_or_none, zero_rows
 from fastloss.formulas import xp
 from fastloss.formulas.geometry import cosine_and_sine, divisor, row_gradients, target_gain
-from fastloss.plans import BIAS, COS, COUNT, ELSEWHERE, GAIN, HAS_TARGET, IGNORED, SIN, HeadPlan, accumulator
 
 
 class Places(NamedTuple):

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fastloss.core.outputs import class_count, sub_centers
+from fastloss.core.plans import HeadPlan, accumulator
 from fastloss.fallback import cpu
 from fastloss.fallback.common import divisors_of, mask_or_none, on_host, tile_elements, zero_rows
 from fastloss.fallback.products import operand_dtype
-from fastloss.outputs import class_count, sub_centers
-from fastloss.plans import HeadPlan, accumulator
 
 
 class Tiling(NamedTuple):

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from fastloss import outputs
+from fastloss.core import outputs
+from fastloss.core.plans import PairPlan
 from fastloss.fallback.common import on_host
 from fastloss.fallback.cpu import on_huge_pages
 from fastloss.fallback.pairs.blocks import AnchorBlocks
@@ -12,7 +13,6 @@ from fastloss.fallback.pairs.operands import Operands
 from fastloss.fallback.pairs.pools import weighs_late
 from fastloss.fallback.products import fit_range, operand_dtype, product, times
 from fastloss.formulas import xp
-from fastloss.plans import PairPlan
 
 _MIRROR_MIN_FEATURES = 96  # from here on, a transposition costs less than a product
 _MIRROR_ROWS = 240  # a transposed read at a power of two would keep evicting itself from the cache

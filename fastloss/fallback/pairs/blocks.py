@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fastloss.core.plans import PairPlan, accumulator
 from fastloss.fallback.common import mask_or_none, tile_elements
 from fastloss.fallback.cpu import on_huge_pages
 from fastloss.fallback.pairs import triplets
@@ -15,7 +16,6 @@ from fastloss.fallback.pairs.near import DIRECT_PAIRS, NearPairs
 from fastloss.fallback.pairs.operands import Operands, allocate_operands, find_origin, move_to_origin, normalize
 from fastloss.fallback.pairs.pools import PooledBlock, weighs_late
 from fastloss.fallback.pairs.scores import scores
-from fastloss.plans import PairPlan, accumulator
 
 _TEMPORARIES = 32  # block-sized tensors alive at once, when one group holds nearly every ref
 _MIN_ROWS = 128  # fewer make the products slow

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from fastloss import checks, outputs
-from fastloss.checks import Number
+from fastloss.core import checks, outputs
+from fastloss.core.checks import Number
+from fastloss.core.plans import PairPlan
 from fastloss.fallback.common import as_tensor
 from fastloss.fallback.pairs.blocks import AnchorBlocks, allocate_kept
 from fastloss.fallback.pairs.operands import allocate_operands, move_to_origin, normalize
-from fastloss.plans import PairPlan
 
 
 def allocate_pair_forward(plan: PairPlan, x: Tensor, refs: Tensor | None, *_: object) -> list[Tensor]:

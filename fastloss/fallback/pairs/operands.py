@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fastloss.core.plans import PairPlan, accumulator
 from fastloss.fallback.common import divisors_of, zero_rows
 from fastloss.formulas import xp
 from fastloss.formulas.geometry import deficit
-from fastloss.plans import PairPlan, accumulator
 
 
 class Operands(NamedTuple):

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fastloss.core.plans import LOWEST, PairPlan
 from fastloss.fallback.common import own_copy
 from fastloss.fallback.pairs.masks import PairMask
 from fastloss.fallback.pairs.scores import per_difference
 from fastloss.formulas import xp
 from fastloss.formulas.geometry import LOG2_E
-from fastloss.plans import LOWEST, PairPlan
 
 
 def weighs_late(plan: PairPlan) -> bool:

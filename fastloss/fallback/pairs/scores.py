@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
+from fastloss.core.plans import PairPlan
 from fastloss.fallback.pairs.masks import PairMask
 from fastloss.fallback.pairs.near import NearPairs, squared_distances
 from fastloss.fallback.pairs.operands import Operands
 from fastloss.fallback.products import operand_dtype, product
-from fastloss.plans import PairPlan
 
 
 def scores(plan: PairPlan, anchors: Operands, refs: Operands, mask: PairMask, *, near: NearPairs) -> Tensor:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fastloss.core.plans import PairPlan
 from fastloss.fallback.common import argmin, mask_or_none, on_host
 from fastloss.fallback.pairs.masks import PairMask
 from fastloss.fallback.pairs.near import FAR
@@ -13,7 +14,6 @@ from fastloss.fallback.pairs.negatives import ScannedNegatives, SortedNegatives
 from fastloss.fallback.pairs.scores import per_difference
 from fastloss.formulas import xp
 from fastloss.formulas.triplets import triplet_kinds, triplet_term
-from fastloss.plans import PairPlan
 
 _MOST_SCANS = 12  # positives; past this, sorting the negatives costs less
 

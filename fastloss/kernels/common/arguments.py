@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastloss.checks import Number
+from fastloss.core.checks import Number
 
 
 class Constant(tl.constexpr):

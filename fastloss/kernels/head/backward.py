@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from fastloss.core.plans import BIAS, FIELDS, OTHERS, TOTAL, HeadPlan
 from fastloss.kernels.common.scatter import scatter_add
 from fastloss.kernels.gemm.partials import allocate_partials, multiply_into_partials
 from fastloss.kernels.head import buffers
@@ -16,7 +17,6 @@ from fastloss.kernels.head.gradient import RowWeights, row_peaks, store_given_gr
 from fastloss.kernels.head.lse import Smoothing, multiply_logits
 from fastloss.kernels.head.state import CENTER, INVERSE_SUM, SLOT, TARGET
 from fastloss.kernels.head.weights import Chunk, prepared_chunks
-from fastloss.plans import BIAS, FIELDS, OTHERS, TOTAL, HeadPlan
 
 
 def _row_weights(

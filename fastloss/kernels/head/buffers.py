@@ -12,14 +12,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fastloss.core.outputs import class_count, sub_centers
+from fastloss.core.plans import HeadPlan
 from fastloss.kernels.common.arguments import padded
 from fastloss.kernels.gemm import operands
 from fastloss.kernels.gemm.operands import Precision
 from fastloss.kernels.gemm.partials import partials_budget
 from fastloss.kernels.gemm.tiles import Tile, tiles_for
 from fastloss.kernels.head.state import PLACE_FIELDS, STATE_FIELDS
-from fastloss.outputs import class_count, sub_centers
-from fastloss.plans import HeadPlan
 
 CHUNK_MULTIPLE = 256  # of a chunk's classes; every tile's width divides it
 # With fewer features, bfloat16 cosines err by over 2% too often when one rival class decides the gradient.

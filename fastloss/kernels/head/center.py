@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastloss import checks
+from fastloss.core import checks
+from fastloss.core.plans import CenterPlan
 from fastloss.kernels.common import xp
 from fastloss.kernels.common.arguments import Matrix, Vector, as_matrix, as_vector, at, block
 from fastloss.kernels.common.device import check_runnable
@@ -14,7 +15,6 @@ from fastloss.kernels.common.reduce import reduce_terms, store_terms
 from fastloss.kernels.common.rows import row_block
 from fastloss.kernels.common.scatter import scatter_add
 from fastloss.kernels.head.state import IGNORED
-from fastloss.plans import CenterPlan
 
 
 @triton.jit(do_not_specialize=["batch", "classes", "ignore_index"])

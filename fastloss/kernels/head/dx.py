@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastloss.core.plans import HeadPlan
 from fastloss.formulas import geometry
 from fastloss.kernels.common import xp
 from fastloss.kernels.common.arguments import Matrix, Weights, as_matrix, as_weights, at, block, field, weight_at
@@ -14,7 +15,6 @@ from fastloss.kernels.gemm.partials import sum_partials
 from fastloss.kernels.head.buffers import Inputs, Kept
 from fastloss.kernels.head.gradient import RowWeights
 from fastloss.kernels.head.state import CENTER, COS, GAIN, IGNORED, INVERSE_NORM, LENGTH, TARGET, W_GAIN, X_GAIN
-from fastloss.plans import HeadPlan
 
 row_gradients = lowered(geometry.row_gradients)
 

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from fastloss import outputs
-from fastloss.checks import Number
+from fastloss.core import outputs
+from fastloss.core.checks import Number
+from fastloss.core.plans import COUNT, FIELDS, HeadPlan
 from fastloss.formulas.geometry import LOG2_E
 from fastloss.kernels.common.arguments import ceil_div
 from fastloss.kernels.common.device import check_runnable
@@ -17,7 +18,6 @@ from fastloss.kernels.head.rescale import rescale
 from fastloss.kernels.head.state import INVERSE_SUM, OPERAND_FACTOR
 from fastloss.kernels.head.targets import measure_targets
 from fastloss.kernels.head.weights import Chunk, prepare_weights, prepared_chunks
-from fastloss.plans import COUNT, FIELDS, HeadPlan
 
 
 def allocate_head_forward(

@@ -4,14 +4,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastloss import plans
-from fastloss.checks import Number
+from fastloss.core import plans
+from fastloss.core.checks import Number
+from fastloss.core.plans import LossPlan
 from fastloss.formulas import margins, objectives
 from fastloss.kernels.common.arguments import Constant, Option, as_option, field, launch_options, read_option
 from fastloss.kernels.common.device import check_runnable
 from fastloss.kernels.common.lowering import lowered
 from fastloss.kernels.head.state import BEST, BIAS, COS, COUNT, GAIN, HAS_TARGET, OTHERS, SIN, TOTAL
-from fastloss.plans import LossPlan
 
 row_loss = lowered(objectives.row_loss)
 D_M2, D_M3 = Constant(plans.D_M2), Constant(plans.D_M3)

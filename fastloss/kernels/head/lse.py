@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastloss.core.plans import HeadPlan
 from fastloss.formulas import geometry
 from fastloss.kernels.common.arguments import Constant, Matrix, as_matrix, ceil_div, field
 from fastloss.kernels.common.lowering import lowered, read_numbers
@@ -21,7 +22,6 @@ from fastloss.kernels.gemm.tiles import fitted
 from fastloss.kernels.head.buffers import Inputs, Kept, kept_precision, lse_tile
 from fastloss.kernels.head.state import IGNORED, LENGTH, NO_OFFSET, OFFSET, OPERAND_FACTOR, SLOT, TARGET
 from fastloss.kernels.head.weights import Chunk
-from fastloss.plans import HeadPlan
 
 LOG2_E = Constant(geometry.LOG2_E)
 # bfloat16 holds 2^-94 to 2^94 with room for sums, so up to a scale of 65 every offset is 0 and nothing is rescaled.

@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastloss import plans
+from fastloss.core import plans
+from fastloss.core.plans import HeadPlan
 from fastloss.formulas import geometry
 from fastloss.kernels.common.arguments import Constant, block, ceil_div, field, launch_options
 from fastloss.kernels.head.buffers import Kept
@@ -12,7 +13,6 @@ from fastloss.kernels.head.lse import Tables
 from fastloss.kernels.head.rescale import scaled_down
 from fastloss.kernels.head.state import BEST, IGNORED, INVERSE_SUM, NO_OFFSET, OFFSET, OTHERS, SUM, TARGET, TOTAL
 from fastloss.kernels.head.weights import Chunk
-from fastloss.plans import HeadPlan
 
 LN_2, FIELDS = Constant(geometry.LN_2), Constant(plans.FIELDS)
 _ROWS, _TILES = 8, 128  # few rows a program, so that a small batch still spreads over the GPU

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastloss.checks import Number
+from fastloss.core.checks import Number
 from fastloss.formulas import sgd
 from fastloss.kernels.common.arguments import Option, Weights, as_option, as_weights, block, read_option, weight_at
 from fastloss.kernels.common.device import check_runnable

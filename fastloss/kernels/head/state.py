@@ -1,6 +1,6 @@
 """The fields of the [fields, B] tables that a head's kernels pass to each other."""
 
-from fastloss import plans
+from fastloss.core import plans
 from fastloss.kernels.common.arguments import Constant
 
 # The row statistics, which `plans` describes.

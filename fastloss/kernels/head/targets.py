@@ -5,8 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastloss import checks
-from fastloss.checks import Number
+from fastloss.core import checks
+from fastloss.core.checks import Number
+from fastloss.core.plans import HeadPlan
 from fastloss.formulas import geometry
 from fastloss.kernels.common import xp
 from fastloss.kernels.common.arguments import (
@@ -54,7 +55,6 @@ from fastloss.kernels.head.state import (
     W_GAIN,
     X_GAIN,
 )
-from fastloss.plans import HeadPlan
 
 cosine_and_sine = lowered(geometry.cosine_and_sine)
 target_gain = lowered(geometry.target_gain)

@@ -11,13 +11,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastloss.core.plans import HeadPlan
 from fastloss.formulas import geometry
 from fastloss.kernels.common import xp
 from fastloss.kernels.common.arguments import Constant, Vector, Weights, as_vector, as_weights, block, weight_at
 from fastloss.kernels.common.rows import divisor, row_block
 from fastloss.kernels.gemm.operands import Planes, Precision, as_planes, headroom, power_of_two, store_planes
 from fastloss.kernels.head.buffers import ClassOperands, Inputs, allocate_class_operands, schedule
-from fastloss.plans import HeadPlan
 
 LOG2_E = Constant(geometry.LOG2_E)
 

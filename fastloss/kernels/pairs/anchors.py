@@ -6,11 +6,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastloss.core.plans import PairPlan
 from fastloss.kernels.common.arguments import Matrix, Vector, as_vector, at
 from fastloss.kernels.common.labels import read_labels
 from fastloss.kernels.pairs.distances import NEAR
 from fastloss.kernels.pairs.operands import Embeddings
-from fastloss.plans import PairPlan
 
 
 class Pairs(NamedTuple):

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from fastloss.core.plans import PairPlan
 from fastloss.kernels.common.arguments import as_matrix
 from fastloss.kernels.pairs.anchors import Backward
 from fastloss.kernels.pairs.chunks import scored_chunks, unpack
@@ -10,7 +11,6 @@ from fastloss.kernels.pairs.dx import side_gradient
 from fastloss.kernels.pairs.pools import fill_pool_slopes
 from fastloss.kernels.pairs.slopes import Slopes
 from fastloss.kernels.pairs.triplets import mine_triplets
-from fastloss.plans import PairPlan
 
 
 def pair_backward(

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fastloss.core.plans import PairPlan
 from fastloss.kernels.common.arguments import padded
 from fastloss.kernels.gemm.matrix import multiply_into_matrix
 from fastloss.kernels.gemm.operands import Precision
@@ -18,7 +19,6 @@ from fastloss.kernels.pairs.anchors import AnchorChunk
 from fastloss.kernels.pairs.distances import measure_distances
 from fastloss.kernels.pairs.operands import Embeddings, allocate_embeddings, choose_precision, prepare_embeddings
 from fastloss.kernels.pairs.pools import STATE_FIELDS
-from fastloss.plans import PairPlan
 
 
 class Kept(NamedTuple):

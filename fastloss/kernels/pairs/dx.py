@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastloss.core.plans import PairPlan
 from fastloss.kernels.common import xp
 from fastloss.kernels.common.arguments import Constant, Matrix, as_matrix, at, block
 from fastloss.kernels.common.rows import divisor, row_block, tangent
@@ -12,7 +13,6 @@ from fastloss.kernels.gemm.operands import Planes, as_planes, load_planes
 from fastloss.kernels.gemm.partials import allocate_partials, multiply_into_partials, split_depth, sum_partials
 from fastloss.kernels.pairs.operands import Embeddings
 from fastloss.kernels.pairs.slopes import Slopes, SplitRows, read_slopes, slopes_operand
-from fastloss.plans import PairPlan
 
 SCAN = Constant(128)
 

@@ -3,15 +3,15 @@
 import torch
 from torch import Tensor
 
-from fastloss import checks, outputs
-from fastloss.checks import Number
+from fastloss.core import checks, outputs
+from fastloss.core.checks import Number
+from fastloss.core.plans import PairPlan
 from fastloss.kernels.common.device import check_runnable
 from fastloss.kernels.common.reduce import reduce_terms
 from fastloss.kernels.pairs.chunks import allocate_kept, scored_chunks, unpack
 from fastloss.kernels.pairs.operands import Check, prepare_embeddings
 from fastloss.kernels.pairs.pools import reduce_pools
 from fastloss.kernels.pairs.triplets import mine_triplets
-from fastloss.plans import PairPlan
 
 
 def allocate_pair_forward(plan: PairPlan, x: Tensor, refs: Tensor | None, *_: object) -> list[Tensor]:

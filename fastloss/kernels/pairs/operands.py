@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastloss.checks import Number
+from fastloss.core.checks import Number
+from fastloss.core.plans import PairPlan
 from fastloss.formulas import geometry
 from fastloss.kernels.common import xp
 from fastloss.kernels.common.arguments import Matrix, Vector, as_matrix, as_option, as_vector, at, block, read_option
@@ -16,7 +17,6 @@ from fastloss.kernels.common.lowering import lowered
 from fastloss.kernels.common.rows import divisor, row_block
 from fastloss.kernels.gemm import operands
 from fastloss.kernels.gemm.operands import Planes, Precision, as_planes, store_planes, store_rows
-from fastloss.plans import PairPlan
 
 deficit = lowered(geometry.deficit)
 

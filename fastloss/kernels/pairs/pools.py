@@ -6,7 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastloss import plans
+from fastloss.core import plans
+from fastloss.core.plans import PairPlan
 from fastloss.kernels.common import xp
 from fastloss.kernels.common.arguments import Constant, Matrix, as_matrix, block, ceil_div, field, launch_options
 from fastloss.kernels.common.lowering import lowered, read_numbers
@@ -23,7 +24,6 @@ from fastloss.kernels.pairs.anchors import (
     read_anchor,
     term_gradient,
 )
-from fastloss.plans import PairPlan
 
 LOWEST = Constant(plans.LOWEST)
 # What the forward pass leaves for each anchor. A pool's TOP is its largest term, and SLOPE multiplies exp(term - TOP).

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastloss.core.plans import PairPlan
 from fastloss.formulas import triplets as formulas
 from fastloss.kernels.common.arguments import Constant, field, launch_options
 from fastloss.kernels.common.lowering import lowered
@@ -25,7 +26,6 @@ from fastloss.kernels.pairs.anchors import (
     read_anchor,
     term_gradient,
 )
-from fastloss.plans import PairPlan
 
 triplet_term, triplet_kinds = lowered(formulas.triplet_term), lowered(formulas.triplet_kinds)
 NONE = Constant(2**31 - 1)

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastloss.checks import Number
-from fastloss.engine.operators import entry, operator, saved_tensors, sparse_rows
-from fastloss.plans import D_M2, D_M3, FIELDS, HeadPlan, LossPlan
+from fastloss.core.checks import Number
+from fastloss.core.plans import D_M2, D_M3, FIELDS, HeadPlan, LossPlan
+from fastloss.ops.operators import entry, operator, saved_tensors, sparse_rows
 
 _head_forward = operator("head_forward", HeadPlan)
 _head_backward = operator("head_backward", HeadPlan)

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastloss.engine.operators import entry, operator, saved_tensors, sparse_rows
-from fastloss.plans import CenterPlan
+from fastloss.core.plans import CenterPlan
+from fastloss.ops.operators import entry, operator, saved_tensors, sparse_rows
 
 _center_forward = operator("center_forward", CenterPlan)
 _center_backward = operator("center_backward", CenterPlan)

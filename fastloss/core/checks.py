@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastloss import capture, settings
-from fastloss.capture import LiveNumber
+from fastloss.core import capture
+from fastloss.core.capture import LiveNumber
+from fastloss.core.forcing import forced_backend
 
 Labels = Tensor | Sequence[int] | np.ndarray
 Number = float | Tensor
@@ -49,7 +50,7 @@ def is_dtensor(value: object) -> bool:
 
 def _readable(tensor: Tensor) -> bool:
     """Whether the host may look at the values. Forced to Triton, CPU tensors stand in for CUDA's."""
-    return tensor.is_cpu and not torch.compiler.is_compiling() and settings.forced_backend() != "triton"
+    return tensor.is_cpu and not torch.compiler.is_compiling() and forced_backend() != "triton"
 
 
 def require(condition: Tensor, message: str) -> None:

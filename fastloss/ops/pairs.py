@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastloss.checks import Number
-from fastloss.engine.operators import entry, operator, saved_tensors
-from fastloss.plans import PairPlan
+from fastloss.core.checks import Number
+from fastloss.core.plans import PairPlan
+from fastloss.ops.operators import entry, operator, saved_tensors
 
 _pair_forward = operator("pair_forward", PairPlan)
 _pair_backward = operator("pair_backward", PairPlan)

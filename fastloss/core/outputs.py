@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fastloss.plans import D_M3, FIELDS, CenterPlan, HeadPlan, LossPlan, PairPlan, accumulator
+from fastloss.core.plans import D_M3, FIELDS, CenterPlan, HeadPlan, LossPlan, PairPlan, accumulator
 
 
 def class_count(weight: Tensor, classes: Tensor | None) -> int:

@@ -1,4 +1,4 @@
-"""What the engine tells a back end, and the layout of the row statistics that both fill."""
+"""What an operator tells a back end, and the layout of the row statistics that both fill."""
 
 import math
 from typing import NamedTuple

@@ -9,10 +9,10 @@ from typing import Any, get_type_hints
 import torch
 from torch import Tensor
 
-from fastloss import checks
+from fastloss.core import checks
+from fastloss.core.forcing import force_backend
+from fastloss.core.plans import accumulator
 from fastloss.formulas.tracing import Formula
-from fastloss.plans import accumulator
-from fastloss.settings import force_backend
 
 _SCHEMA_TYPES = {
     bool: "bool",
