@@ -97,13 +97,14 @@ def as_device(capability):
 
 
 @contextmanager
-def warming_up(capability, instead):
+def warming_up(capability, instead=None):
     """Compile every launch, and call `instead(kernel, arguments)` where it would run."""
     run = triton.runtime.JITFunction.run
 
     def build(function, *args, **kwargs):
         kernel = run(function, *args, **kwargs | {"warmup": True})
-        instead(kernel, [*args, *(kwargs[name] for name in function.arg_names[len(args) :] if name in kwargs)])
+        if instead:
+            instead(kernel, [*args, *(kwargs[name] for name in function.arg_names[len(args) :] if name in kwargs)])
 
     with (
         as_device(capability),
@@ -122,6 +123,9 @@ def compiled(capability):
         uses = [Use(storage, size) for storage, size in storage_sizes(arguments).items()]
         log.launches.append({"kernel": kernel.name, "compiled": kernel, "uses": uses})
 
+    def record_assert(*_):
+        log.launches.append({"op": "_assert_async", "uses": []})
+
     # Without the dispatch mode, meta tensors would take a custom operator's fake, and build nothing.
-    with warming_up(capability, record), TorchOps(log):
+    with warming_up(capability, record), patch.object(torch, "_assert_async", record_assert), TorchOps(log):
         yield log

@@ -4,6 +4,7 @@ A PyTorch operator counts as one launch that moves all its arguments, which flat
 """
 
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ SYNCING_OPS = {
 FREE_OPS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view"}
 POISON = 0x7FA5  # repeated, it is a NaN in bf16, fp16 and fp32, and a huge integer
 POISON_LIMIT = 2**28  # bytes; larger tensors stay untouched, for the tests of offsets past 2**31
+_keys = count()
 
 
 class Use(NamedTuple):
@@ -44,8 +46,8 @@ class Log:
 
 
 def storage_of(tensor: torch.Tensor) -> int:
-    """A key that meta tensors have too."""
-    return tensor.untyped_storage()._cdata
+    """A key that meta tensors have too, and that no later storage takes over, as it may an address."""
+    return vars(tensor.untyped_storage()).setdefault("key", next(_keys))
 
 
 def tensors_in(arguments: Any) -> list[torch.Tensor]:
@@ -85,6 +87,10 @@ class TorchOps(TorchDispatchMode):
             tensors = [t for t in tree_leaves((args, result)) if isinstance(t, torch.Tensor) and not t.is_sparse]
             if name in {"index", "index_select", "gather"}:
                 tensors = [result, result]
+            elif name in {"zero_", "fill_", "zeros_like", "ones_like", "full_like", "new_zeros"}:
+                tensors = [result]
+            elif name.startswith("_sparse_coo_tensor"):  # which only wraps its values
+                return result
             row = {"op": name, "bytes": sum(t.nbytes for t in tensors)}
             row["uses"] = [Use(storage_of(t), t.nbytes, read=t.nbytes) for t in tensors]
             if name in {"mm", "addmm", "addmm_", "bmm"}:

@@ -7,6 +7,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 
+def _is_dense(value):
+    return isinstance(value, torch.Tensor) and not value.is_sparse
+
+
 class PeakMemory(TorchDispatchMode):
     """`peak` is the most bytes that were held at once by storages made inside the block."""
 
@@ -15,10 +19,10 @@ class PeakMemory(TorchDispatchMode):
         self.live, self.peak = {}, 0
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        given = {id(t.untyped_storage()) for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)}
+        given = {id(t.untyped_storage()) for t in tree_leaves((args, kwargs)) if _is_dense(t)}
         result = op(*args, **(kwargs or {}))
         for tensor in tree_leaves(result):
-            if isinstance(tensor, torch.Tensor) and (key := id(storage := tensor.untyped_storage())) not in self.live:
+            if _is_dense(tensor) and (key := id(storage := tensor.untyped_storage())) not in self.live:
                 if key not in given or op is torch.ops.aten.lift_fresh.default:
                     self.live[key] = storage.nbytes()
                     weakref.finalize(storage, self.live.pop, key)
