@@ -1,6 +1,7 @@
 """Each way to compute a cell, as a step that can be timed."""
 
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Collection
 from functools import partial
 
 import torch
@@ -96,3 +97,17 @@ def step(cell: Cell, call: Call) -> Step:
         return value.detach(), *(torch.autograd.grad(value, leaves) if cell.train else ())
 
     return run
+
+
+def out_of_memory(ways: dict[str, Step], ours: Collection[str] = OURS) -> list[str]:
+    """The peers whose step the device cannot hold. That is a result; for fastloss itself it is a failure."""
+    too_large = []
+    for name in [name for name in ways if name not in ours]:
+        try:
+            ways[name]()
+        except Exception as error:
+            # The compiler wraps the errors that it meets.
+            if "OutOfMemoryError" not in "".join(traceback.format_exception(error)):
+                raise
+            too_large.append(name)
+    return too_large

@@ -36,12 +36,14 @@ def setting(device: torch.device) -> dict:
 
 
 def timed(ways: dict[str, measure.Step], device: torch.device, rounds: int) -> dict:
+    too_large = contenders.out_of_memory(ways)
+    ways = {name: step for name, step in ways.items() if name not in too_large}
     times = measure.milliseconds(ways, device, rounds)
     peaks = {name: measure.peak_bytes(step, device) for name, step in ways.items()}
     return {
         "ms": {name: float(f"{value:.4g}") for name, value in times.items()},
         "peak_mib": {name: None if peak is None else round(peak / 2**20, 1) for name, peak in peaks.items()},
-    }
+    } | ({"out_of_memory": too_large} if too_large else {})
 
 
 def measured(cell: Cell, device: torch.device, rounds: int = 3) -> dict:

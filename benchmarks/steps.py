@@ -1,72 +1,131 @@
-"""Whole training steps of a large head (forward, backward, SGD with momentum), beside a plain Partial FC."""
+"""Whole training steps of a large ArcFace head: forward, backward and the optimizer, beside the strongest baselines."""
 
-from collections.abc import Callable, Iterator
+import gc
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 import fastloss
+from benchmarks import contenders
 from benchmarks.baselines import partial_fc
-from fastloss import measure, sampling
+from fastloss import measure, plain, sampling
 from fastloss.dropin import insightface
+
+OURS = ("sparse_grad", "dense")
+_OPTIONS = {"SGD": {"lr": 0.1, "momentum": 0.9}}
+_STATES = {"SGD": 1}  # tensors the size of the weights
+_TOGETHER_BYTES = 8 * 2**30
 
 
 class Training(NamedTuple):
     classes: int
     batch: int
-    features: int
     rate: float
-    heads: tuple[str, ...]
+    ways: tuple[str, ...]
+    optimizer: str = "SGD"
+    dtype: str = "fp32"  # of autocast
+    features: int = 512
+
+    @property
+    def shape(self) -> str:
+        sizes = f"B {self.batch:,}, C {self.classes:,}, D {self.features}"
+        return f"{sizes}, rate {self.rate:g}, {self.dtype}, {self.optimizer}"
+
+    @property
+    def held_bytes(self) -> int:
+        return (1 + _STATES[self.optimizer]) * 4 * self.classes * self.features
 
 
+_FULL = ("dense", "compiled")
+_SAMPLED = ("sparse_grad", "compiled", "Partial FC")
 ON_CPU = [
-    Training(1_000_000, 128, 512, 0.1, ("sparse_grad", "dense", "plain")),
-    Training(1_000_000, 128, 128, 0.1, ("sparse_grad",)),
-    Training(10_000_000, 128, 128, 0.01, ("sparse_grad",)),
-    Training(85_742, 512, 512, 1.0, ("PartialFC_V2", "dense", "plain")),
+    Training(360_232, 512, 1.0, _FULL),
+    Training(1_000_000, 128, 0.1, _SAMPLED),
+    Training(85_742, 512, 1.0, ("drop-in", "dense", "Partial FC")),
+    Training(1_000_000, 128, 0.1, ("sparse_grad",), features=128),
+    Training(10_000_000, 128, 0.01, ("sparse_grad",), features=128),
 ]
 ON_GPU = [
-    Training(2_059_906, 512, 512, 0.2, ("sparse_grad", "dense", "plain")),
-    Training(10_000_000, 512, 512, 0.1, ("sparse_grad",)),
+    Training(1_000_000, 512, 1.0, _FULL, dtype="bf16"),
+    Training(2_059_906, 512, 0.2, _SAMPLED, dtype="bf16"),
+    Training(10_000_000, 512, 0.1, ("sparse_grad",), dtype="bf16"),
 ]
 
 
-def _step(kind: str, case: Training, device: torch.device) -> tuple[measure.Step, int]:
-    """Also returns the bytes of the weights and their momentum."""
-    sparse = kind == "sparse_grad"
+class Trainer(NamedTuple):
+    step: measure.Step
+    head: torch.nn.Module
+    optimizer: torch.optim.Optimizer
+    x: Tensor
+    labels: Tensor
+
+
+def torch_optimizer(case: Training, parameters: Iterable[Tensor], weight_decay: float) -> torch.optim.Optimizer:
+    kind = getattr(torch.optim, case.optimizer)
+    return kind(parameters, **_OPTIONS[case.optimizer], weight_decay=weight_decay, fused=True)
+
+
+def _head(way: str, case: Training) -> torch.nn.Module:
+    if way == "compiled":
+        loss = torch.compile(plain.arcface, fullgraph=True, dynamic=False)
+        return partial_fc.SampledRows(case.classes, case.features, case.rate, loss)
+    if way == "Partial FC":
+        return partial_fc.PartialFC(case.classes, case.features, case.rate, angle=0.5, margin=0.0)
+    if way == "drop-in":
+        return insightface.PartialFC_V2(insightface.ArcFace(), case.features, case.classes, case.rate)
+    sparse = way != "dense" and case.rate < 1
+    return fastloss.nn.ArcFace(case.classes, case.features, sample_rate=case.rate, sparse_grad=sparse)
+
+
+def build(way: str, case: Training, device: torch.device, weight_decay: float = 5e-4) -> Trainer:
+    gc.collect()  # an earlier head may hold half the device
+    torch.manual_seed(0)
     with device:
-        if kind == "plain":
-            head = partial_fc.PartialFC(case.classes, case.features, case.rate)
-        elif kind == "PartialFC_V2":
-            head = insightface.PartialFC_V2(insightface.CosFace(), case.features, case.classes, case.rate).to(device)
-        else:
-            head = fastloss.nn.CosFace(
-                case.classes, case.features, margin=0.4, sample_rate=case.rate, sparse_grad=sparse
-            )
         x = torch.randn(case.batch, case.features, requires_grad=True)
         labels = torch.randint(case.classes, (case.batch,))
-    kinds: dict[bool, Callable] = {True: fastloss.optim.SparseSGD, False: torch.optim.SGD}
-    optimizer = kinds[sparse](head.parameters(), 0.1, 0.9, weight_decay=5e-4)
+        head = _head(way, case)
+    if way == "sparse_grad":
+        kind = getattr(fastloss.optim, f"Sparse{case.optimizer}")
+        optimizer = kind(head.parameters(), **_OPTIONS[case.optimizer], weight_decay=weight_decay)
+    else:
+        optimizer = torch_optimizer(case, head.parameters(), weight_decay)
+    update = partial(head.step, optimizer) if way == "compiled" else optimizer.step
 
     def step() -> None:
-        head(x, labels).backward()
-        optimizer.step()
+        x.grad = None
+        with torch.autocast(device.type, contenders.DTYPES[case.dtype], enabled=case.dtype != "fp32"):
+            loss = head(x, labels)
+        loss.backward()
+        update()
         optimizer.zero_grad()
 
-    return step, 2 * head.weight.nbytes
+    return Trainer(step, head, optimizer, x, labels)
 
 
 def measured(case: Training, device: torch.device, rounds: int = 2) -> dict:
-    """One head at a time, as they do not fit in memory together. The peak counts weights and momentum."""
-    times, peaks = {}, {}
-    for kind in case.heads:
-        step, held = _step(kind, case, device)
-        times[kind] = float(f"{measure.milliseconds({kind: step}, device, rounds)[kind]:.4g}")
-        peaks[kind] = round((held + (measure.peak_bytes(step, device) or 0)) / 2**20)
-        del step
-    shape = f"B {case.batch:,}, C {case.classes:,}, D {case.features}, rate {case.rate:g}"
-    return {"loss": "cosface step", "shape": shape, "ms": times, "peak_mib": peaks}
+    """The ways take turns where they fit in memory together. The peak counts the weights and the optimizer's state."""
+    torch.compiler.reset()
+    row: dict = {"loss": "arcface step", "shape": case.shape, "ms": {}, "peak_mib": {}}
+    together = len(case.ways) * case.held_bytes <= _TOGETHER_BYTES
+    for group in [case.ways] if together else [(way,) for way in case.ways]:
+        steps = {way: build(way, case, device).step for way in group}
+        if too_large := contenders.out_of_memory(steps, ours=(*OURS, "drop-in")):
+            row.setdefault("out_of_memory", []).extend(too_large)
+        steps = {way: step for way, step in steps.items() if way not in too_large}
+        for way, time in measure.milliseconds(steps, device, rounds).items():
+            row["ms"][way] = float(f"{time:.4g}")
+            row["peak_mib"][way] = round((case.held_bytes + (measure.peak_bytes(steps[way], device) or 0)) / 2**20)
+        del steps
+    return row
+
+
+def speed_up(row: dict) -> float | None:
+    """Of the row's first way, over the fastest baseline if there is one."""
+    baselines = [time for way, time in row["ms"].items() if way in ("compiled", "Partial FC")]
+    return min(baselines) / next(iter(row["ms"].values())) if baselines else None
 
 
 def sampler(classes: int, wanted: int, device: torch.device) -> dict:

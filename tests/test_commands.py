@@ -1,6 +1,5 @@
 """The examples, the self-check and the benchmarks, at toy sizes."""
 
-import json
 import os
 import subprocess
 import sys
@@ -15,6 +14,7 @@ from benchmarks import contenders, products, run, scale, steps
 from benchmarks.baselines import pairs
 from benchmarks.cells import HEADS, PAIRS, TRIPLETS, Cell
 from examples import train
+from fastloss import sampling
 from support.compare import relative_error
 
 ROOT = Path(__file__).parent.parent
@@ -105,11 +105,20 @@ def test_a_benchmark_row():
     assert steps.sampler(1000, 100, CPU)["ms"]["plain"] > 0
 
 
-@pytest.mark.parametrize("extra", [[], ["--tune", "--only", "push"]])
-def test_gpu_check_runs_at_toy_sizes(tmp_path, extra):
-    output = python("benchmarks/gpu_check.py", "--toy", "--out", tmp_path, *extra)
-    results = json.loads((tmp_path / "gpu_check.json").read_text())
-    assert results["versions"]["torch"]
-    assert results["cases"]
-    assert all(case["ok"] for case in results["cases"].values())
-    assert "not reached" not in output
+@pytest.mark.parametrize("rate", [1.0, 0.5])
+def test_each_way_takes_the_same_steps(rate, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    ids, weights = torch.arange(0, 40, round(1 / rate)), torch.rand(40, 8) - 0.5
+    monkeypatch.setattr(steps.partial_fc, "sample", lambda *_: ids)
+    monkeypatch.setattr(sampling, "sample_classes", lambda *_: ids)
+    case, found = steps.Training(40, 6, rate, (), features=8), {}
+    for way in (*steps.OURS, "compiled", "drop-in", "Partial FC"):
+        trainer = steps.build(way, case, CPU, weight_decay=0.0)
+        rows = getattr(trainer.head, "all_rows", trainer.head.weight).data.copy_(weights)
+        trainer.labels.copy_(ids[:6])
+        for _ in range(3):
+            trainer.step()
+        found[way] = rows - weights
+    for way, change in found.items():
+        insightface = way in ("drop-in", "Partial FC")  # whose margin passes its gradient straight through
+        assert relative_error(change, found["Partial FC" if insightface else "compiled"]) < 1e-4, way

@@ -1,5 +1,7 @@
 """Partial FC with insightface's margins in plain PyTorch, for one rank."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -38,3 +40,31 @@ class PartialFC(nn.Module):
         if self.threshold:
             cos = cos * (cos <= self.threshold)
         return F.cross_entropy(with_target(64 * cos, labels, 64 * (own - self.margin)), labels)
+
+
+class SampledRows(nn.Module):
+    """The fastest plain form: the sampled rows and their optimizer state are copied out, stepped and copied back."""
+
+    def __init__(self, classes: int, features: int, rate: float, loss: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.loss, self.rate, self.all_states = loss, rate, {}
+        self.all_rows = torch.empty(classes, features).normal_(std=0.01)
+        self.weight = nn.Parameter(self.all_rows)  # the rows in use
+
+    def forward(self, x: Tensor, labels: Tensor) -> Tensor:
+        if self.rate < 1:
+            self.ids = sample(labels, len(self.all_rows), int(self.rate * len(self.all_rows)))
+            self.weight.data, labels = self.all_rows.index_select(0, self.ids), torch.searchsorted(self.ids, labels)
+        return self.loss(x, self.weight, labels)
+
+    def step(self, optimizer: torch.optim.Optimizer) -> None:
+        state = optimizer.state[self.weight]
+        state |= {key: whole.index_select(0, self.ids) for key, whole in self.all_states.items()}
+        optimizer.step()
+        if self.rate < 1:
+            self.all_rows.index_copy_(0, self.ids, self.weight.data)
+            for key in state.keys() - {"step"}:
+                if key not in self.all_states:
+                    self.all_states[key] = torch.zeros_like(self.all_rows)
+                self.all_states[key].index_copy_(0, self.ids, state[key])
+                state[key] = state[key][:0].clone()
