@@ -1,0 +1,67 @@
+"""`benchmarks/gpu_check.py`, at toy sizes in the emulator."""
+
+import json
+import os
+from unittest.mock import patch
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from benchmarks import contenders, gpu_check, gpu_timings, witness
+from benchmarks.cells import Cell
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def toy(tmp_path):
+    def run(*arguments):
+        with patch.dict(os.environ, {"OMP_NUM_THREADS": "1"}):
+            status = gpu_check.main(["--toy", "--out", str(tmp_path), *arguments])
+        return status, json.loads((tmp_path / "gpu_check.json").read_text())["cases"]
+
+    return run
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("mode", "sample"), [([], "values margin-logits-fp16|bad label arc|time arcface.*bf16"), (["--tune"], "wide")]
+)
+def test_it_runs_kernels(toy, mode, sample, request):
+    status, cases = toy(*mode, *([] if request.config.getoption("every_dtype") else ["--only", sample]))
+    assert not status, [case for case in cases.values() if not case["ok"]]
+    assert all(case["emulated_launches"] for case in cases.values())
+    assert any(len(case.get("ms", ())) > 1 for case in cases.values())
+
+
+def test_a_timing_that_was_not_reached_fails_until_it_has_passed(toy, tmp_path, capsys):
+    options = ["--only", "time circle.*D 128", "--seconds", "0"]
+    assert toy(*options) == (1, {})
+    assert "1 cases were not reached" in capsys.readouterr().out
+    path, passed = tmp_path / "gpu_check.json", {"time circle, B 24, groups of 4, D 128": {"ok": True, "summary": "2x"}}
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"cases": passed}))
+    assert toy(*options, "--resume") == (0, passed)
+    assert toy(*options) == (1, {})
+
+
+def test_a_peer_that_runs_out_of_memory_is_a_result(monkeypatch):
+    def greedy(*_):
+        raise torch.OutOfMemoryError("Tried to allocate 256.00 GiB")
+
+    monkeypatch.setattr(contenders.libraries, "sentence_transformers", lambda _: greedy)
+    row = gpu_timings.timed(Cell("triplet all", 12, 8), CPU, rounds=1)
+    assert row["out_of_memory"] == ["sentence-transformers"]
+    assert {"function", "eager"} <= row["ms"].keys()
+
+
+@pytest.mark.parametrize("damage", [0.0, float("nan")])
+def test_the_witness_sees_one_small_row_that_is_wrong(damage):
+    cell = Cell("arcface", 8, 512, 1000, without=("pml",))
+    call = contenders.calls(cell, CPU)["function"]
+    results, exact = contenders.step(cell, call)(), witness.exact_results(cell, call)
+    witness.check(results, exact, dtype="fp32")
+    results[2][results[2].norm(dim=1).argsort()[500]] = damage
+    with pytest.raises(AssertionError, match="result 2"):
+        witness.check(results, exact, dtype="bf16")
