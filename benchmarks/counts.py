@@ -1,83 +1,278 @@
-"""What the Triton path costs, counted with no GPU: python -m benchmarks.counts
+"""What the Triton path costs, counted with no GPU: python -m benchmarks.counts [PATTERN ...]
 
-Bytes, products and launches come from the interpreter. Python time is the host's work for a call up
-to each launch, with the kernels compiled for sm_90 and not run.
+Each case is compiled at its true size on meta tensors, and run in the emulator with few classes. A case whose builds
+and launches have not changed since it was saved is not run again. docs/benchmarks.md has the method.
 """
 
+import argparse
+import hashlib
+import inspect
 import json
-import os
-import subprocess
 import sys
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
+from unittest.mock import patch
 
-import numpy as np
 import torch
-
-import fastloss
-from benchmarks.run import RESULTS, save, setting
-from fastloss import measure
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+from triton.backends.nvidia.driver import make_tensordesc_arg
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
-CASES = {
-    "arcface, B 128": ("arcface", 128, 512, {}),
-    "arcface, B 512": ("arcface", 512, 512, {}),
-    "proxy_anchor": ("proxy_anchor", 128, 128, {}),
-    "contrastive": ("contrastive", 128, 128, {}),
-    "multi_similarity": ("multi_similarity", 128, 128, {}),
-    "triplet semihard": ("triplet", 128, 128, {}),
-    "triplet batch_hard": ("triplet", 128, 128, {"mining": "batch_hard"}),
+import fastloss
+from benchmarks.contenders import DTYPES
+from benchmarks.run import RESULTS, save, setting
+from fastloss import measure
+from support.builds import build_of, builds_in, compiled, warming_up
+from support.launches import Log, TorchOps
+from support.memory import PeakMemory
+from support.ptxsim import emulated
+
+# Classes, or rows of a pair loss, in the emulator. They are whole tiles, and enough for two chunks.
+_SIZES = (512, 768)
+
+
+class Step(NamedTuple):
+    phases: list[Callable[[], None]]  # forward and backward
+    inputs: list[Tensor]
+
+    def __call__(self) -> None:
+        for phase in self.phases:
+            phase()
+
+
+class Case(NamedTuple):
+    loss: str = "arcface"
+    batch: int = 512
+    classes: int = 1_000_000  # in use; 0 for a pair loss
+    features: int = 512
+    dtype: str = "bf16"  # of autocast; the inputs are fp32
+    sub_centers: int = 0
+    one_class_in: int = 1  # sampling
+    sparse_grad: bool = False
+    transposed: bool = False
+    label_smoothing: float = 0.0
+    learned_scale: bool = False
+    workspace: int | None = None
+
+    @property
+    def size(self) -> int:
+        return self.classes or self.batch
+
+    def resized(self, size: int) -> "Case":
+        return self._replace(classes=size) if self.classes else self._replace(batch=size)
+
+    def _call(self) -> tuple[Callable[[], Tensor], list[Tensor]]:
+        """The loss, and what needs its gradient."""
+        x, labels = torch.randn(self.batch, self.features, requires_grad=True), torch.arange(self.batch) // 4
+        if not self.classes:
+            return partial(getattr(fastloss, self.loss), x, labels), [x]
+        if self.one_class_in > 1:
+            head = fastloss.nn.ArcFace(
+                self.classes * self.one_class_in,
+                self.features,
+                sample_rate=1 / self.one_class_in,
+                sparse_grad=self.sparse_grad,
+            )
+            return partial(head, x, labels % _SIZES[0] * self.one_class_in), [x, head.weight]
+        W = torch.randn(self.classes, *[self.sub_centers] if self.sub_centers else [], self.features)
+        W = (W.T.contiguous().T if self.transposed else W).requires_grad_()
+        learned = {"scale": torch.full((), 64.0, requires_grad=True)} if self.learned_scale else {}
+        loss = partial(fastloss.arcface, x, W, labels % _SIZES[0], label_smoothing=self.label_smoothing, **learned)
+        return loss, [x, W, *learned.values()]
+
+    @contextmanager
+    def step(self, device: str) -> Iterator[Step]:
+        torch.manual_seed(0)
+        with torch.device(device):
+            (loss, leaves), sampled, losses = self._call(), torch.arange(self.classes) * self.one_class_in, []
+
+        def forward() -> None:
+            with torch.autocast("cpu", DTYPES[self.dtype], self.dtype != "fp32"):
+                losses.append(loss())
+
+        def backward() -> None:
+            torch.autograd.grad(losses.pop(), leaves)
+
+        fastloss.set_workspace_limit(self.workspace)
+        with fastloss.use_backend("triton"), patch("fastloss.sampling.sample_classes", lambda *_, **__: sampled):
+            yield Step([forward, backward], leaves)
+        fastloss.set_workspace_limit(None)
+
+
+SUITES = {
+    "counted": {
+        f"B {batch:,}, {dtype}": Case(batch=batch, classes=classes, dtype=dtype)
+        for batch, classes in ((512, 1_000_000), (4096, 51_000))
+        for dtype in ("bf16", "fp16", "fp32")
+    },
+    "counted_heads": {
+        **{f"B 1,024, {dtype}": Case(batch=1024, dtype=dtype) for dtype in ("bf16", "fp16")},
+        **{f"D {features:,}": Case(features=features) for features in (192, 256, 768, 2048)},
+        "3 sub-centers, C 360,000": Case(classes=360_000, sub_centers=3),
+        "rate 0.2": Case(classes=200_000, one_class_in=5),
+        "rate 0.2, sparse_grad": Case(classes=200_000, one_class_in=5, sparse_grad=True),
+        "weights stored [D, C]": Case(transposed=True),
+        "label smoothing": Case(label_smoothing=0.1),
+        "learned scale": Case(learned_scale=True),
+    },
+    "counted_pairs": {
+        f"{loss}, B {batch:,}": Case(loss, batch, classes=0)
+        for loss in ("contrastive", "triplet", "npair", "multi_similarity", "circle")
+        for batch in (1024, 16_384)
+    },
 }
 
 
-def _step(name: str, classes: int, device: str) -> measure.Step:
-    loss, batch, features, options = CASES[name]
-    leaves = [torch.randn(rows, features, device=device, requires_grad=True) for rows in (batch, classes)]
-    leaves, labels = (
-        leaves if loss in ("arcface", "proxy_anchor") else leaves[:1],
-        torch.arange(batch, device=device) // 4,
-    )
-
-    def step() -> None:
-        with fastloss.use_backend("triton"), torch.autocast("cpu", torch.bfloat16):
-            torch.autograd.grad(getattr(fastloss, loss)(*leaves, labels, **options), leaves)
-
-    return step
+class Schedule(NamedTuple):
+    log: Log
+    kernels: list[set[str]]  # of each phase. What is chunked or recomputed shows as a kernel in a further phase.
 
 
-def counted(name: str) -> dict:
-    from support.audit import interpreted
+def _compiled(case: Case, architecture: int = 90) -> Schedule:
+    with case.step("meta") as step, compiled(architecture) as log:
+        kernels = []
+        for phase in step.phases:
+            first = len(log.launches)
+            phase()
+            kernels.append({launch["kernel"] for launch in log.launches[first:] if "kernel" in launch})
+    return Schedule(log, kernels)
 
-    (loss, batch, features, _), logs = CASES[name], []
-    for step in map(partial(_step, name, device="cpu"), (256, 128) if loss == "arcface" else (128,)):
-        with interpreted() as log, np.errstate(all="ignore"):
+
+def _peak_bytes(case: Case) -> int:
+    """The inputs included."""
+    with case.step("meta") as step, warming_up(90), PeakMemory() as memory:
+        step()
+    return memory.peak + sum(tensor.nbytes for tensor in step.inputs)
+
+
+def _likeness(case: Case, true: Schedule, size: int) -> Case:
+    """The case at this size, under a workspace limit at which it keeps and recomputes what `true` does."""
+    small = case.resized(size)
+    if _compiled(small).kernels == true.kernels:
+        return small
+    most = 4 * _peak_bytes(small)
+    for limit in (int(most * 0.9**power) for power in range(80)):
+        found = _compiled(small._replace(workspace=limit))
+        if found.kernels == true.kernels:
+            break
+    else:
+        raise RuntimeError(f"no workspace limit makes {small} run as it does at its true size")
+
+    def is_alike(limit: int) -> bool:
+        other = _compiled(small._replace(workspace=limit))
+        return other.kernels == found.kernels and len(other.log.launches) == len(found.log.launches)
+
+    # The least such limit makes the chunks even, so that none ends in a part of a tile.
+    limits = range(limit, limit // 2, -1024)[::-1]
+    return small._replace(workspace=limits[bisect_left(limits, True, key=is_alike)])
+
+
+def _emulated(case: Case) -> Log:
+    # The parts of a split sum stop growing once they fill the device, so they are no cost of a class.
+    one_split = patch("fastloss.kernels.gemm.partials.multiprocessors", lambda _: 1)
+    with case.step("cpu") as step, one_split, emulated(90, find_races=False) as log, TorchOps(log):
+        step()
+    return log
+
+
+def _traffic(log: Log) -> int:
+    return sum(use.read + use.written for launch in log.launches for use in launch["uses"])
+
+
+def _passes(log: Log) -> float:
+    """How often launches other than products go over a B x C matrix that one product writes and another reads."""
+    by_products, by_others = [], []
+    for launch in log.launches:
+        build = build_of(launch)
+        uses = [(launch.get("kernel"), use) for use in launch["uses"]]
+        (by_products if build and build.matrix_unit else by_others).extend(uses)
+    writers = {use.storage: kernel for kernel, use in by_products if use.written}
+    matrices = {use.storage for kernel, use in by_products if use.read and writers.get(use.storage, kernel) != kernel}
+    return round(sum(use.read / use.size for _, use in by_others if use.storage in matrices), 1)
+
+
+def _from_the_emulator(case: Case, true: Schedule, small: Case) -> dict:
+    log = _emulated(small)
+    elements = small.batch * small.size * (case.sub_centers or 1)
+    row = {"half_products": round(log.total("half_flops") / (2 * elements * case.features), 2)}
+    if case.classes:
+        more = _traffic(_emulated(_likeness(case, true, _SIZES[1]))) - _traffic(log)
+        row |= {"kb_a_class": round(more / (_SIZES[1] - _SIZES[0]) / 1024, 2), "passes": _passes(log)}
+    return row
+
+
+def _python_ms(case: Case) -> float:
+    descriptors = []
+    unused = [None] * (len(inspect.signature(make_tensordesc_arg).parameters) - 2)  # by Triton's version
+
+    def collect(kernel: object, arguments: list) -> None:
+        found = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, TensorDescriptor)]
+        descriptors.extend(zip(found, kernel.metadata.tensordesc_meta or (), strict=False))
+
+    def step_and_encode() -> None:
+        step()
+        for descriptor, layout in descriptors:
+            make_tensordesc_arg(descriptor, layout, *unused)
+
+    with case.step("cpu") as step:
+        with warming_up(90, collect):
             step()
-        logs.append(log)
-    row = {"launches": len(log.launches), "products": log.total("flops") / (2 * batch * 128 * features)}
-    slope = (logs[0].total("bytes") - log.total("bytes")) / 128 / 1024
-    return row | {"kb_a_class": round(slope, 2) if slope else None, "faults": log.faults}
+        with warming_up(90):
+            return round(measure.milliseconds({"": step_and_encode}, torch.device("cpu"), rounds=5)[""], 2)
 
 
-def python_time(name: str) -> dict:
-    from support.builds import warming_up
+def _machine_code(log: Log) -> dict:
+    builds = builds_in(log).values()
+    products = [build for build in builds if build.loops]
+    return {
+        "issue_rates": {build.kernel: round(max(loop.issue_rate for loop in build.loops), 2) for build in products},
+        "drains": max((loop.drains for build in products for loop in build.loops), default=0),
+        "spill_bytes": {build.kernel: build.spill_bytes for build in builds if build.spill_bytes},
+    }
 
-    with warming_up(90):
-        times = measure.milliseconds({name: _step(name, 85_742, "cpu")}, torch.device("cpu"), rounds=5)
-    return {"python_ms": round(times[name], 2)}
+
+def _fingerprint(log: Log) -> str:
+    launches = [
+        (launch["op"] if "op" in launch else launch["compiled"].hash, [use.size for use in launch["uses"]])
+        for launch in log.launches
+    ]
+    return hashlib.sha256((repr(launches) + Path(__file__).read_text()).encode()).hexdigest()[:16]
+
+
+def counted(case: Case, earlier: dict) -> dict:
+    true, older_card = _compiled(case), _compiled(case, 80)
+    small = _likeness(case, true, _SIZES[0])
+    row = {"loss": case.loss, "fingerprint": _fingerprint(true.log) + _fingerprint(older_card.log)}
+    if earlier.get("fingerprint") == row["fingerprint"]:
+        row = dict(earlier)
+    else:
+        row |= {"sm_90": _machine_code(true.log), "sm_80": _machine_code(older_card.log)}
+        row |= _from_the_emulator(case, true, small)
+    row |= {"launches": len(true.log.launches), "python_ms": _python_ms(small)}
+    return row | ({"peak_kb_a_class": round(_peak_bytes(case) / case.classes / 1024, 2)} if case.classes else {})
 
 
 def main() -> None:
-    if len(sys.argv) > 1:  # a process either interprets kernels or compiles them
-        print(json.dumps([(counted if sys.argv[1] == "1" else python_time)(name) for name in CASES]))
-        return
-    command = [sys.executable, "-m", "benchmarks.counts"]
-    parts = [
-        json.loads(subprocess.check_output([*command, on], env=os.environ | {"TRITON_INTERPRET": on})) for on in "10"
-    ]
-    rows = [{"loss": name} | counts | time for name, counts, time in zip(CASES, *parts, strict=True)]
-    print(*rows, sep="\n")
-    save(RESULTS / "counted.json", "triton", setting(torch.device("cpu")) | {"rows": rows})
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("patterns", nargs="*", default=["*"], metavar="PATTERN", help="such as 'B 512*' or 'circle*'")
+    patterns, path = parser.parse_args().patterns, RESULTS / "counted.json"
+    names = [name for cases in SUITES.values() for name in cases]
+    if not (chosen := [name for name in names if any(fnmatch(name, pattern) for pattern in patterns)]):
+        parser.error(f"nothing matches; the cases are {'; '.join(names)}")
+    rows = {row.get("name"): row for suite in json.loads(path.read_text()).values() for row in suite["rows"]}
+    for suite, cases in SUITES.items():
+        for name in (name for name in cases if name in chosen):
+            rows[name] = counted(cases[name], rows.get(name, {})) | {"name": name}
+            print(rows[name], flush=True)
+            save(path, suite, setting(torch.device("cpu")) | {"rows": [rows[name] for name in cases if name in rows]})
 
 
 if __name__ == "__main__":

@@ -1,19 +1,28 @@
 """One-shot error on Omniglot after training with each loss: python -m benchmarks.omniglot DIR
 
 DIR holds images_background_small1.zip and all_runs.zip, from Lake, Salakhutdinov and Tenenbaum (2015).
+With --backend, ArcFace alone trains. Triton's kernels run on a GPU, or else as compiled sm_90 code in the emulator.
 """
 
 import argparse
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from zipfile import ZipFile
 
 import torch
 from PIL import Image
 from torch import Tensor
+from tqdm import tqdm
 
 import fastloss
+from benchmarks.contenders import DTYPES
 from benchmarks.run import RESULTS, save, setting
 from examples import train
+
+_FEATURES = 512  # of ArcFace alone: the least at which each dtype takes its own kernels
 
 
 def training_set(folder: Path) -> tuple[Tensor, Tensor]:
@@ -29,7 +38,7 @@ def training_set(folder: Path) -> tuple[Tensor, Tensor]:
 
 @torch.no_grad()
 def one_shot_error(network: torch.nn.Module, folder: Path) -> float:
-    wrong = []
+    network, wrong = network.cpu(), []
     with ZipFile(folder / "all_runs.zip") as archive:
         for key in (name for name in archive.namelist() if name.endswith("class_labels.txt")):
             names = archive.read(key).decode().split()  # a test image, its match, and so on
@@ -38,18 +47,70 @@ def one_shot_error(network: torch.nn.Module, folder: Path) -> float:
     return torch.cat(wrong).float().mean().item()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, metavar="DIR")
-    folder, rows = parser.parse_args().folder, []
+def with_each_loss(folder: Path) -> Iterator[dict]:
     images, labels = training_set(folder)
     for name in train.LOSSES:
         torch.manual_seed(0)
         network, steps = train.make_network(), 900 if name == "proxy_anchor" else 300
         list(train.fit(network, train.make_loss(name, int(labels.max()) + 1), images, labels, steps))
-        rows.append({"loss": name, "steps": steps, "error": round(one_shot_error(network, folder), 4)})
-        print(rows[-1], flush=True)
-    save(RESULTS / "training.json", "omniglot", setting(torch.device("cpu")) | {"rows": rows})
+        yield {"loss": name, "steps": steps, "error": round(one_shot_error(network, folder), 4)}
+
+
+@contextmanager
+def _running_on(backend: str, device: torch.device) -> Iterator[str]:
+    """Yields what runs the loss."""
+    with fastloss.use_backend(backend):
+        if backend == "torch" or device.type == "cuda":
+            yield torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
+            return
+        sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+        from support.ptxsim import emulated
+
+        with emulated(90, find_races=False) as log:
+            yield "sm_90 code in the emulator"
+        if not log.total("half_flops"):
+            raise RuntimeError("no compiled product ran; is TRITON_INTERPRET set?")
+
+
+def with_arcface(folder: Path, *, backend: str, dtype: str, steps: int) -> dict:
+    """Only the loss is under autocast."""
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    images, labels = (tensor.to(device) for tensor in training_set(folder))
+    torch.manual_seed(0)
+    network = train.make_network(_FEATURES).to(device)
+    head = fastloss.nn.ArcFace(int(labels.max()) + 1, _FEATURES, device=device)
+    head.forward = torch.autocast(device.type, DTYPES[dtype], dtype != "fp32")(head.forward)
+    with _running_on(backend, device) as ran_on:
+        curve = list(tqdm(train.fit(network, head, images, labels, steps), "arcface", steps))
+    return {
+        "loss": "arcface",
+        "run": {"backend": backend, "dtype": dtype},
+        "ran_on": ran_on,
+        "first_and_last_loss": [round(curve[0], 2), round(curve[-1], 2)],
+        "error": round(one_shot_error(network, folder), 4),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, metavar="DIR")
+    parser.add_argument("--backend", choices=("torch", "triton"))
+    parser.add_argument("--dtype", choices=DTYPES, default="bf16", help="with --backend: of autocast")
+    parser.add_argument("--steps", type=int, help="with --backend: try this many, and save nothing")
+    options, path = parser.parse_args(), RESULTS / "training.json"
+    if options.backend is None:
+        suite, rows = "omniglot", []
+        for row in with_each_loss(options.folder):
+            print(row, flush=True)
+            rows.append(row)
+    else:
+        row = with_arcface(options.folder, backend=options.backend, dtype=options.dtype, steps=options.steps or 300)
+        print(row)
+        suite = "omniglot_arcface"
+        earlier = json.loads(path.read_text()).get(suite, {"rows": []})["rows"]
+        rows = [*(other for other in earlier if other["run"] != row["run"]), row]
+    if not (options.backend and options.steps):
+        save(path, suite, setting(torch.device("cpu")) | {"rows": rows})
 
 
 if __name__ == "__main__":

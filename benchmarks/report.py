@@ -3,7 +3,8 @@
 import json
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from operator import itemgetter
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -80,6 +81,28 @@ def _tally(rows: list[dict]) -> str:
     )
 
 
+def _counted(rows: list[dict]) -> str:
+    def on_both(figure: Callable[[dict], object]) -> Callable[[dict], str]:
+        return lambda row: f"{figure(row['sm_90'])} / {figure(row['sm_80'])}"
+
+    columns = {
+        "Case": itemgetter("name"),
+        "Issue rate": on_both(lambda code: f"{max(code['issue_rates'].values()):.2f}"),
+        "Drains": on_both(itemgetter("drains")),
+        "Spilled bytes": on_both(lambda code: max(code["spill_bytes"].values(), default=0)),
+        "Half products": lambda row: f"{row['half_products']:g}",
+        "Launches": itemgetter("launches"),
+        "Python ms": lambda row: f"{row['python_ms']:.2f}",
+    }
+    if "kb_a_class" in rows[0]:
+        columns |= {
+            "Passes": lambda row: f"{row['passes']:g}",
+            "Traffic, KB a class": lambda row: f"{row['kb_a_class']:.1f}",
+            "Peak, KB a class": lambda row: f"{row['peak_kb_a_class']:.2f}",
+        }
+    return table(list(columns), ([column(row) for column in columns.values()] for row in rows))
+
+
 def blocks() -> dict[str, str]:
     suites = {
         name: suite
@@ -109,11 +132,13 @@ def blocks() -> dict[str, str]:
             for row in rows["scale"]
         ),
     )
-    found["triton"] = table(
-        ["Loss", "Launches", "Products", "KB a class", "Python ms"],
+    found |= {name: _counted(cells) for name, cells in rows.items() if name.startswith("counted")}
+    found["counted_setting"] = _setting(suites["counted"])
+    found["omniglot_arcface"] = table(
+        ["The loss ran on", "Autocast", "First loss", "Last loss", "Error"],
         (
-            [row["loss"], row["launches"], f"{row['products']:g}", row["kb_a_class"] or "", row["python_ms"]]
-            for row in rows["triton"]
+            [row["ran_on"], row["run"]["dtype"], *row["first_and_last_loss"], f"{row['error']:.1%}"]
+            for row in rows["omniglot_arcface"]
         ),
     )
     found["fallback"] = table(

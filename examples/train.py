@@ -51,12 +51,12 @@ def make_loss(name: str, classes: int) -> nn.Module:
     return WITH_WEIGHTS[name](classes, FEATURES) if name in WITH_WEIGHTS else ON_PAIRS[name]()
 
 
-def make_network() -> nn.Module:
+def make_network(features: int = FEATURES) -> nn.Module:
     layers: list[nn.Module] = []
     for inputs, outputs in ((1, 32), (32, 32), (32, 64)):
         layers += [nn.Conv2d(inputs, outputs, 3, padding=1), nn.MaxPool2d(2), nn.BatchNorm2d(outputs), nn.ReLU()]
     trunk = nn.Sequential(*layers).to(memory_format=torch.channels_last)
-    return nn.Sequential(trunk, nn.Flatten(), nn.LazyLinear(FEATURES), nn.BatchNorm1d(FEATURES))
+    return nn.Sequential(trunk, nn.Flatten(), nn.LazyLinear(features), nn.BatchNorm1d(features))
 
 
 def as_tensor(image: Image.Image) -> Tensor:
