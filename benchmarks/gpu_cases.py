@@ -12,6 +12,7 @@ import fastloss
 from benchmarks import contenders, gpu_features, gpu_timings, steps, witness
 from benchmarks.cells import PAIRS, Cell
 from fastloss import sampling
+from fastloss.kernels.gemm.loop import RUN
 from support import reference
 from support.calls import Call, every_call
 from support.compare import Comparison, differentiate, place, relative_error, under
@@ -131,14 +132,18 @@ def _pair_cells() -> list[Cell]:
     return [*cells, Cell("triplet semihard", 4096, 128, group=410, without=("pml",))]
 
 
-# A cell whose time depends on each of the table's tiles.
-_TUNED = [
+# Cells whose time depends on each of the table's tiles.
+TUNED = [
     ("large", Cell("arcface", 512, 512, 1_000_000, dtype="bf16")),
     ("wide", Cell("arcface", 512, 512, 1_000_000, dtype="bf16")),
     ("large", Cell("arcface", 4096, 512, 51_000, dtype="bf16")),
     ("wide", Cell("arcface", 4096, 512, 51_000, dtype="bf16")),
-    ("small", Cell("arcface", 512, 512, 1_000_000)),
-    ("narrow", Cell("arcface", 512, 512, 360_232, dtype="bf16", sub_centers=3)),
+    ("two_planes", Cell("arcface", 512, 512, 360_232)),
+    ("small", Cell("arcface", 512, 512, 360_232)),
+    ("small", Cell("circle", 16_384, 512, dtype="bf16")),
+    ("dw_runs", Cell("arcface", 4096, 512, 51_000)),
+    ("sub_centers", Cell("arcface", 512, 512, 360_232, dtype="bf16", sub_centers=3)),
+    ("two_planes_of_sub_centers", Cell("arcface", 512, 512, 85_742, sub_centers=3)),
 ]
 
 
@@ -160,7 +165,11 @@ def cases(toy: bool) -> dict[str, Case]:
     for training in map(sized, steps.ON_GPU):
         found[f"time step, {training.shape}"] = partial(gpu_timings.timed_step, training, device)
     found |= timings(heads[2:] + _pair_cells())
-    for role, cell in _TUNED:
+    for role, cell in TUNED:
         alone = sized(cell)._replace(without=("pml",))
-        found[f"tune {role}, {alone.shape}"] = partial(gpu_timings.tune, role, alone, device, 2 if toy else None)
+        if toy and role == "dw_runs":
+            alone = alone._replace(batch=RUN.value + 8)
+        found[f"tune {role}, {alone.loss}, {alone.shape}"] = partial(
+            gpu_timings.tune, role, alone, device, 2 if toy else None
+        )
     return found

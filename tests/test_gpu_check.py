@@ -9,8 +9,11 @@ import torch
 
 pytest.importorskip("triton")
 
-from benchmarks import contenders, gpu_check, gpu_timings, witness
+import fastloss
+from benchmarks import contenders, gpu_cases, gpu_check, gpu_timings, witness
 from benchmarks.cells import Cell
+from fastloss.kernels.common import device
+from fastloss.kernels.gemm import tiles
 
 CPU = torch.device("cpu")
 
@@ -34,6 +37,23 @@ def test_it_runs_kernels(toy, mode, sample, request):
     assert not status, [case for case in cases.values() if not case["ok"]]
     assert all(case["emulated_launches"] for case in cases.values())
     assert any(len(case.get("ms", ())) > 1 for case in cases.values())
+
+
+def test_every_tile_is_tuned_on_cells_that_use_it(monkeypatch):
+    assert {role for role, _ in gpu_cases.TUNED} == set(tiles.Tiles._fields)
+    launches, x = [], torch.empty(0, device="meta")
+    monkeypatch.setattr("triton.KernelInterface.__getitem__", lambda *_: lambda **options: launches.append(options))
+    monkeypatch.setattr(device, "INTERPRETER_KNOWS_BFLOAT16", True)
+    for role, cell in gpu_cases.TUNED:
+        launches.clear()
+        table, leaves = tiles.tiles_for(x), [x.new_empty(cell.batch, cell.features).requires_grad_()]
+        if cell.classes:
+            leaves.append(x.new_empty(cell.classes, cell.sub_centers, cell.features).squeeze(1).requires_grad_())
+        marked = table._replace(**{role: getattr(table, role)._replace(stages=99)})
+        autocast = torch.autocast("cpu", contenders.DTYPES[cell.dtype], cell.dtype != "fp32")
+        with patch.dict(tiles.TABLE, {device.capability(x): marked}), fastloss.use_backend("triton"), autocast:
+            getattr(fastloss, cell.loss)(*leaves, x.new_empty(cell.batch, dtype=torch.int64)).backward()
+        assert any(options.get("num_stages") == 99 for options in launches), (role, cell.shape)
 
 
 def test_a_timing_that_was_not_reached_fails_until_it_has_passed(toy, tmp_path, capsys):
