@@ -18,7 +18,7 @@ class Cell(NamedTuple):
     train: bool = True
     transposed: bool = False  # weights stored [D, C]
     sub_centers: int = 1
-    every_interface: bool = False  # the module, the drop-in and the compiled function too
+    every_interface: bool = False  # the module and the drop-in too
     without: tuple[str, ...] = ()  # peers that take too long or too much memory here
 
     @property
@@ -30,9 +30,13 @@ class Cell(NamedTuple):
         return self.loss.partition(" ")[2]
 
     @property
+    def multiply_adds(self) -> int:
+        return self.batch * (self.classes or self.refs or self.batch) * self.features
+
+    @property
     def large(self) -> bool:
         """Where the arithmetic outweighs the calls, and `torch.compile` is a peer."""
-        return self.batch * (self.classes or self.refs or self.batch) * self.features >= 2**29
+        return self.multiply_adds >= 2**29
 
     @property
     def shape(self) -> str:
@@ -48,11 +52,6 @@ class Cell(NamedTuple):
         return ", ".join(parts + [note for note, holds in notes.items() if holds])
 
 
-def _cubic(loss: str) -> tuple[str, ...]:
-    """pytorch-metric-learning lists every triplet."""
-    return ("pml",) if loss in TRIPLETS[:3] else ()
-
-
 def _sizes(loss: str, small: bool = False) -> dict:
     if loss in HEADS:
         return (
@@ -63,50 +62,33 @@ def _sizes(loss: str, small: bool = False) -> dict:
     return {"batch": 64, "features": 128} if small else {"batch": 1024, "features": 512}
 
 
+# All suites together must take under ten minutes on two cores, and `torch.compile` takes about ten seconds a cell.
+_COMPILED = ("softmax", "arcface", "proxy_anchor", "contrastive", "multi_similarity", "triplet semihard")
+_ONLY_EAGER = ("compiled", "pml", "sentence-transformers")
+
 SUITES: dict[str, list[Cell]] = {
-    "faces": [
-        *(
-            Cell("arcface", batch, 512, 85_742, dtype=dtype, every_interface=True)
-            for dtype in ("fp32", "bf16")
-            for batch in (128, 512)
-        ),
-        Cell("arcface", 128, 512, 85_742, sub_centers=3, without=("pml", "eager")),
-        Cell("softmax", 512, 512, 85_742),
-        *(
-            Cell("cosface", batch, 512, classes, without=("pml",))
-            for batch, classes in ((1024, 45_029), (512, 360_232), (4096, 51_497), (24_576, 9655))
-        ),
-        Cell("arcface", 512, 512, 1_000_000, dtype="bf16", without=("pml", "eager")),
-    ],
-    "losses": [Cell(loss, **_sizes(loss), every_interface=True) for loss in HEADS + PAIRS],
-    "pairs": [
-        *(Cell(loss, 4096, 128, without=(*_cubic(loss), "eager")) for loss in PAIRS),
-        *(
-            Cell(loss, 4096, 128, group=410, without=("pml", "eager", "sentence-transformers"))
-            for loss in ("triplet all", "triplet semihard")
-        ),
-        Cell("multi_similarity", 512, 128, refs=60_000, without=("pml",)),
-        Cell("circle", 16_384, 128, group=16, without=("pml", "eager")),
-    ],
-    "small": [Cell(loss, **_sizes(loss, small=True), every_interface=True) for loss in HEADS + PAIRS]
-    + [Cell("npair", 64, 128, group=2, every_interface=True), Cell("arcface", 128, 256, 18_000, every_interface=True)],
-    "modes": [
-        Cell(loss, **_sizes(loss), dtype=dtype, train=train, every_interface=True, without=_cubic(loss))
-        for dtype, train in (("bf16", True), ("fp32", False), ("bf16", False))
+    "faces": [Cell("arcface", batch, 512, 85_742, dtype=dtype) for dtype in ("fp32", "bf16") for batch in (128, 512)],
+    "losses": [
+        Cell(loss, **_sizes(loss), every_interface=loss in _COMPILED, without=("compiled",) * (loss not in _COMPILED))
         for loss in HEADS + PAIRS
     ],
+    "small": [Cell(loss, **_sizes(loss, small=True)) for loss in HEADS + PAIRS],
+    "modes": [
+        *(Cell(loss, **_sizes(loss), dtype="bf16") for loss in ("arcface", "circle")),
+        *(Cell(loss, **_sizes(loss), train=False, without=_ONLY_EAGER) for loss in HEADS + PAIRS),
+    ],
     "untuned": [
-        *(Cell(loss, 37, 100, 10) for loss in HEADS),
-        *(Cell(loss, 1, 100, 100_003) for loss in ("softmax", "arcface", "proxy_anchor")),
-        *(Cell(loss, 37, 2, 100_003) for loss in ("softmax", "arcface", "proxy_anchor")),
-        Cell("arcface", 37, 2048, 100_003, without=("pml",)),
-        Cell("arcface", 128, 256, 18_000, transposed=True),
-        Cell("softmax", 37, 100, 100_003, transposed=True),
-        *(Cell(loss, 37, 2, group=0) for loss in PAIRS),
-        *(Cell(loss, 300, 2048, group=0) for loss in PAIRS),
+        *(Cell(loss, 1, 100, 100_003, without=_ONLY_EAGER) for loss in ("softmax", "arcface")),
+        *(Cell(loss, 37, 2, 100_003, without=_ONLY_EAGER) for loss in ("softmax", "arcface")),
+        Cell("arcface", 37, 2048, 10_003, without=_ONLY_EAGER),
+        Cell("arcface", 128, 256, 18_000, transposed=True, without=_ONLY_EAGER),
+        Cell("arcface", 128, 256, 18_000, sub_centers=3, without=_ONLY_EAGER),
+        Cell("multi_similarity", 256, 128, refs=60_000, without=_ONLY_EAGER),
+        Cell("triplet semihard", 1024, 128, group=103, without=_ONLY_EAGER),
+        *(Cell(loss, 300, 2048, group=0, without=_ONLY_EAGER) for loss in ("contrastive", "circle")),
     ],
     "growth": [
-        *(Cell("arcface", 128, 512, classes, without=("pml",)) for classes in (10_000, 30_000, 100_000, 300_000)),
-        *(Cell("multi_similarity", batch, 128, without=("pml",)) for batch in (512, 1024, 2048, 8192)),
+        *(Cell("arcface", 128, 512, classes, without=("pml",)) for classes in (10_000, 40_000, 160_000)),
+        *(Cell("multi_similarity", batch, 128) for batch in (1024, 2048, 4096)),
     ],
 }

@@ -12,7 +12,7 @@ from benchmarks.baselines import heads, libraries, pairs
 from benchmarks.cells import Cell
 from fastloss.measure import Step
 
-OURS = ("function", "module", "drop-in", "function, compiled")
+OURS = ("function", "module", "drop-in")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _MODULES = {name.lower(): getattr(fastloss.nn, name) for name in fastloss.nn.__all__}
 
@@ -61,8 +61,6 @@ def calls(cell: Cell, device: torch.device) -> dict[str, Call]:
         centers = {"sub_centers": cell.sub_centers} if cell.sub_centers > 1 else {}
         module = _MODULES[cell.function.replace("_", "")](*sizes, **centers, **options).to(device)
         found["module"] = partial(module, x, labels, **inputs), [x, *module.parameters()]
-        if cell.large:
-            found["function, compiled"] = partial(_compiled(function), *arguments, **options, **inputs), leaves
     if libraries.HAS_PML:
         found |= _pml_calls(cell, x, labels, tuple(inputs.values()))
     return {name: call for name, call in found.items() if name not in cell.without}

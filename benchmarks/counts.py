@@ -6,7 +6,6 @@ and launches have not changed since it was saved is not run again. docs/benchmar
 
 import argparse
 import hashlib
-import inspect
 import json
 import sys
 from bisect import bisect_left
@@ -20,16 +19,12 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
-from triton.backends.nvidia.driver import make_tensordesc_arg
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
 import fastloss
 from benchmarks.contenders import DTYPES
 from benchmarks.run import RESULTS, save, setting
-from fastloss import measure
 from support.builds import build_of, builds_in, compiled, warming_up
 from support.launches import Log, TorchOps
 from support.memory import PeakMemory
@@ -175,6 +170,10 @@ def _likeness(case: Case, true: Schedule, size: int) -> Case:
     return small._replace(workspace=limits[bisect_left(limits, True, key=is_alike)])
 
 
+def small_likeness(case: Case) -> Case:
+    return _likeness(case, _compiled(case), _SIZES[0])
+
+
 def _emulated(case: Case) -> Log:
     # The parts of a split sum stop growing once they fill the device, so they are no cost of a class.
     one_split = patch("fastloss.kernels.gemm.partials.multiprocessors", lambda _: 1)
@@ -199,7 +198,8 @@ def _passes(log: Log) -> float:
     return round(sum(use.read / use.size for _, use in by_others if use.storage in matrices), 1)
 
 
-def _from_the_emulator(case: Case, true: Schedule, small: Case) -> dict:
+def _from_the_emulator(case: Case, true: Schedule) -> dict:
+    small = _likeness(case, true, _SIZES[0])
     log = _emulated(small)
     elements = small.batch * small.size * (case.sub_centers or 1)
     row = {"half_products": round(log.total("half_flops") / (2 * elements * case.features), 2)}
@@ -207,26 +207,6 @@ def _from_the_emulator(case: Case, true: Schedule, small: Case) -> dict:
         more = _traffic(_emulated(_likeness(case, true, _SIZES[1]))) - _traffic(log)
         row |= {"kb_a_class": round(more / (_SIZES[1] - _SIZES[0]) / 1024, 2), "passes": _passes(log)}
     return row
-
-
-def _python_ms(case: Case) -> float:
-    descriptors = []
-    unused = [None] * (len(inspect.signature(make_tensordesc_arg).parameters) - 2)  # by Triton's version
-
-    def collect(kernel: object, arguments: list) -> None:
-        found = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, TensorDescriptor)]
-        descriptors.extend(zip(found, kernel.metadata.tensordesc_meta or (), strict=False))
-
-    def step_and_encode() -> None:
-        step()
-        for descriptor, layout in descriptors:
-            make_tensordesc_arg(descriptor, layout, *unused)
-
-    with case.step("cpu") as step:
-        with warming_up(90, collect):
-            step()
-        with warming_up(90):
-            return round(measure.milliseconds({"": step_and_encode}, torch.device("cpu"), rounds=5)[""], 2)
 
 
 def _machine_code(log: Log) -> dict:
@@ -249,14 +229,13 @@ def _fingerprint(log: Log) -> str:
 
 def counted(case: Case, earlier: dict) -> dict:
     true, older_card = _compiled(case), _compiled(case, 80)
-    small = _likeness(case, true, _SIZES[0])
     row = {"loss": case.loss, "fingerprint": _fingerprint(true.log) + _fingerprint(older_card.log)}
     if earlier.get("fingerprint") == row["fingerprint"]:
         row = dict(earlier)
     else:
         row |= {"sm_90": _machine_code(true.log), "sm_80": _machine_code(older_card.log)}
-        row |= _from_the_emulator(case, true, small)
-    row |= {"launches": len(true.log.launches), "python_ms": _python_ms(small)}
+        row |= _from_the_emulator(case, true)
+    row |= {"launches": len(true.log.launches)}
     return row | ({"peak_kb_a_class": round(_peak_bytes(case) / case.classes / 1024, 2)} if case.classes else {})
 
 

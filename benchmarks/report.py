@@ -3,12 +3,14 @@
 import json
 import math
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from operator import itemgetter
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from benchmarks.cells import SUITES
 from benchmarks.contenders import OURS
 from benchmarks.run import RESULTS, fastest_peer
 
@@ -66,11 +68,28 @@ def _cells(rows: list[dict]) -> str:
     return table(header, map(line, sorted(rows, key=lambda row: fastest_peer(row)[1])))
 
 
-def _tally(rows: list[dict]) -> str:
+def _slower_than_eager(rows: list[dict]) -> list[dict]:
     def fastest_eager(row: dict) -> float:
         return min((ms for name, ms in row["ms"].items() if name not in (*OURS, "compiled")), default=math.inf)
 
-    slower = [row for row in rows if fastest_eager(row) < row["ms"]["function"]]
+    return [row for row in rows if fastest_eager(row) < row["ms"]["function"]]
+
+
+def _named(rows: list[dict]) -> str:
+    return "; ".join(f"{row['loss']} at {row['shape']}" for row in rows) or "none"
+
+
+def _checks(cells: list[dict], release: list[dict]) -> str:
+    long = [row for row in cells if row["cell"]["dtype"] == "fp32" and row["ms"]["function"] > 10]
+    lines = [f"Slower than an eager peer, of {len(long)} fp32 calls over 10 ms: {_named(_slower_than_eager(long))}."]
+    if release:
+        slower = [row for row in release if row["ms"]["now"] > 1.1 * row["ms"]["released"]]
+        lines.append(f"Over 10% slower than in 0.1.0, of {len(release)} large calls: {_named(slower)}.")
+    return "\n".join(f"- {line}" for line in lines)
+
+
+def _tally(rows: list[dict]) -> str:
+    slower = _slower_than_eager(rows)
     ratios = [fastest_peer(row)[1] for row in rows if "compiled" in row["ms"]]
     brief = sum(row["ms"]["function"] < 1 for row in slower)
     doubled, behind = sum(ratio >= 2 for ratio in ratios), sum(ratio < 1 for ratio in ratios)
@@ -92,7 +111,6 @@ def _counted(rows: list[dict]) -> str:
         "Spilled bytes": on_both(lambda code: max(code["spill_bytes"].values(), default=0)),
         "Half products": lambda row: f"{row['half_products']:g}",
         "Launches": itemgetter("launches"),
-        "Python ms": lambda row: f"{row['python_ms']:.2f}",
     }
     if "kb_a_class" in rows[0]:
         columns |= {
@@ -109,8 +127,8 @@ def blocks() -> dict[str, str]:
         for file in ("cpu", "counted", "fallback", "training")
         for name, suite in json.loads((RESULTS / f"{file}.json").read_text()).items()
     }
-    rows = {name: suite["rows"] for name, suite in suites.items()}
-    found = {name: _cells(cells) for name, cells in rows.items() if "cell" in cells[0]}
+    rows = defaultdict(list, {name: suite["rows"] for name, suite in suites.items()})
+    found = {name: _cells(cells) for name, cells in rows.items() if name in SUITES}
     found["setting"] = _setting(suites["faces"])
     interfaces = [row for cells in rows.values() for row in cells if "module" in row.get("ms", ())]
     found["interfaces"] = table(
@@ -134,6 +152,11 @@ def blocks() -> dict[str, str]:
     )
     found |= {name: _counted(cells) for name, cells in rows.items() if name.startswith("counted")}
     found["counted_setting"] = _setting(suites["counted"])
+    found["python_time"] = table(["Case", "ms"], ([row["name"], row["python_ms"]] for row in rows["python_time"]))
+    found["release"] = table(
+        ["Loss", "Shape", "Now", "0.1.0"],
+        ([row["loss"], row["shape"], _ms(row, "now"), _ms(row, "released")] for row in rows["release"]),
+    )
     found["omniglot_arcface"] = table(
         ["The loss ran on", "Autocast", "First loss", "Last loss", "Error"],
         (
@@ -157,6 +180,7 @@ def blocks() -> dict[str, str]:
     )
     named = {(row["loss"], row["shape"]): row for cells in rows.values() for row in cells if "cell" in row}
     found["tally"] = _tally(list(named.values()))
+    found["checks"] = _checks(list(named.values()), rows["release"])
     peers, headlines = ("compiled", "eager", "pml"), map(named.get, _HEADLINES)
     found["headlines"] = table(
         ["Loss", "Shape", "ms", *(f"Against {_NAMES[name]}" for name in peers)],
@@ -193,6 +217,7 @@ def main() -> None:
     found = blocks()
     for page in (ROOT / "README.md", ROOT / "docs" / "benchmarks.md"):
         page.write_text(filled(page.read_text(), found))
+    print(found["checks"])
     growth = json.loads((RESULTS / "cpu.json").read_text())["growth"]
     for loss, axis, shape in (("arcface", "classes", "B 128, D 512"), ("multi_similarity", "batch", "D 128")):
         rows = [row for row in growth["rows"] if row["loss"] == loss]

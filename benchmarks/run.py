@@ -46,7 +46,8 @@ def timed(ways: dict[str, measure.Step], device: torch.device, rounds: int) -> d
     } | ({"out_of_memory": too_large} if too_large else {})
 
 
-def measured(cell: Cell, device: torch.device, rounds: int = 3) -> dict:
+def measured(cell: Cell, device: torch.device, rounds: int | None = None) -> dict:
+    rounds = rounds or (1 if cell.multiply_adds >= 2**31 else 3)
     ways = {name: contenders.step(cell, call) for name, call in contenders.calls(cell, device).items()}
     row = {"loss": cell.loss, "shape": cell.shape, "cell": cell._asdict(), **timed(ways, device, rounds)}
     if cell.large and device.type == "cpu":
@@ -74,7 +75,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{', '.join(names)}; all by default")
     parser.add_argument("--match", default="", help="only cells whose name has this pattern; nothing is saved")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, help="turns of two samples: by default 3, or 1 in the longest cells")
     options = parser.parse_args()
     if unknown := set(options.suites) - set(names):
         parser.error(f"no suite {min(unknown)!r}")

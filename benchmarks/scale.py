@@ -1,4 +1,4 @@
-"""Sizes that no peer can hold: one step each, and its memory beside the workspace limit."""
+"""Sizes past the workspace limit: one step each, and its memory beside that limit."""
 
 import time
 from collections.abc import Iterator
@@ -7,17 +7,13 @@ import torch
 
 import fastloss
 from benchmarks import contenders
-from benchmarks.cells import PAIRS, Cell
+from benchmarks.cells import Cell
 from fastloss import measure, settings
 
 _ALONE = ("eager", "compiled", "pml", "sentence-transformers")
 CASES = [
-    (Cell("arcface", 128, 512, 1_000_000), None),
-    (Cell("arcface", 512, 512, 1_000_000), 2**27),
-    (Cell("arcface", 512, 512, 2_059_906), None),
-    (Cell("arcface", 512, 512, 5_000_000), 2**28),
-    *((Cell(loss, 32_768, 128), None) for loss in PAIRS),
-    *((Cell(loss, 512, 128, refs=60_000), None) for loss in PAIRS),
+    (Cell("arcface", 256, 512, 500_000), 2**27),
+    *((Cell(loss, 16_384, 128), 2**28) for loss in ("circle", "triplet semihard")),
 ]
 
 

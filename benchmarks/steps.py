@@ -43,10 +43,7 @@ _FULL = ("dense", "compiled")
 _SAMPLED = ("sparse_grad", "compiled", "Partial FC")
 ON_CPU = [
     Training(360_232, 512, 1.0, _FULL),
-    Training(1_000_000, 128, 0.1, _SAMPLED),
-    Training(85_742, 512, 1.0, ("drop-in", "dense", "Partial FC")),
-    Training(1_000_000, 128, 0.1, ("sparse_grad",), features=128),
-    Training(10_000_000, 128, 0.01, ("sparse_grad",), features=128),
+    Training(360_232, 128, 0.1, _SAMPLED),
 ]
 ON_GPU = [
     Training(1_000_000, 512, 1.0, _FULL, dtype="bf16"),
@@ -139,5 +136,5 @@ def sampler(classes: int, wanted: int, device: torch.device) -> dict:
 
 
 def rows(device: torch.device) -> Iterator[dict]:
-    yield from (sampler(2_000_000, wanted, device) for wanted in (200_000, 400_000))
+    yield sampler(2_000_000, 200_000, device)
     yield from (measured(case, device) for case in (ON_GPU if device.type == "cuda" else ON_CPU))
