@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 import fastloss
-from fastloss import checks
+from fastloss.core import checks
 from support import pair_reference, reference
 from support.compare import LIMITS, differentiate, place, relative_error
 
