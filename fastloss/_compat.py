@@ -1,6 +1,129 @@
 """PyTorch's private names. No other file touches one, and tests/test_compat.py checks what each is relied on for."""
 
-import torch
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, TypeVar
 
-# Unlike `torch.compiler.disable`, it does not import the compiler.
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import _foreach_supported_types
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+_Function = TypeVar("_Function", bound=Callable)
+
+# The compiler. The public forms of the first two import it, which takes seconds.
+
 disable_compile = torch._disable_dynamo
+
+
+def assume_constant_result(function: _Function) -> _Function:
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def is_exporting() -> bool:
+    """Before PyTorch 2.12, torch.compile takes `torch.compiler.is_exporting()` to be true."""
+    return torch.compiler._is_exporting_flag
+
+
+# Tensors.
+
+without_autocast = torch._C._DisableAutocast
+below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+make_subclass: Any = Tensor._make_subclass
+make_wrapper_subclass: Any = Tensor._make_wrapper_subclass
+leaves, map_leaves_of_type = tree_leaves, tree_map_only
+
+
+def assert_async(condition: Tensor, message: str) -> None:
+    """On a GPU it fails later, with no wait."""
+    torch._assert_async(condition, message)
+
+
+def version(tensor: Tensor) -> int:
+    """How often it has been changed in place."""
+    return tensor._version
+
+
+def sparse_indices(tensor: Tensor) -> Tensor:
+    """Unlike `indices()` and `values()`, these two take a tensor that is not marked as coalesced."""
+    return tensor._indices()
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    return tensor._values()
+
+
+def allow_foreach(parameter_type: Any) -> None:
+    """Optimizers take their fast path only for the types that they know."""
+    _foreach_supported_types.append(parameter_type)
+
+
+# Modules.
+
+# Subclasses override these by name, as PyTorch's own do.
+MODULE_METHODS = ("_apply", "_load_from_state_dict", "_save_to_state_dict")
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The module's own dictionary, which may be edited."""
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def replace_buffers(module: nn.Module, buffers: dict[str, Any]) -> None:
+    """For a shallow copy, which shares that dictionary with its original."""
+    module._buffers = buffers
+
+
+def accumulation_hooks(parameter: Tensor) -> list[Callable]:
+    return list((parameter._post_accumulate_grad_hooks or {}).values())
+
+
+# The call in which DDP asks which parameters have sparse gradients.
+DDP_REDUCER = "DistributedDataParallel._build_params_for_reducer"
+
+# Activation checkpointing.
+
+CHECKPOINT_FIRST_RUNS = ("CheckpointFunction.forward", "checkpoint", "_checkpoint_impl")
+CHECKPOINT_REPEATS = ("CheckpointFunction.backward", "_checkpoint_hook.__init__.<locals>.unpack_hook")
+
+
+def checkpoint_of(frame: FrameType) -> object | None:
+    """What those calls share for one checkpoint: the reentrant form's `ctx`, or the other form's frame object."""
+    names = frame.f_locals
+    return names["gen"].gi_frame.f_locals["new_frame"] if "gen" in names else names.get("frame", names.get("ctx"))
+
+
+def backward_pass_id() -> int:
+    """-1 outside a backward pass."""
+    return torch._C._current_graph_task_id()
+
+
+def saved_tensors_are_hooked() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+# Distributed checkpoints.
+
+
+def private_metadata_globals() -> dict[tuple[str, str], Any]:
+    """What a checkpoint's pickled metadata names beside the classes of `checkpoint.metadata`."""
+    from torch.distributed.checkpoint.filesystem import _StorageInfo  # slow to import
+
+    return {(item.__module__, item.__name__): item for item in (_StorageInfo, torch.serialization._get_layout)}
+
+
+# oneDNN.
+
+
+def cpu_has_bfloat16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from torch.optim.sgd import sgd
 
-from fastloss import settings
+from fastloss import _compat, settings
 from fastloss.core import checks
 from fastloss.ops.operators import backend_module
 
@@ -35,7 +35,7 @@ class SparseSGD(torch.optim.Optimizer):
             raise ValueError("nesterov needs a momentum above 0, got 0")
         super().__init__(params, options | {"nesterov": nesterov})
 
-    @torch._disable_dynamo
+    @_compat.disable_compile
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
@@ -72,19 +72,19 @@ def _step_rows(
 ) -> None:
     gradient = parameter.grad
     assert gradient is not None
-    rows = gradient._indices()[0]
+    rows = _compat.sparse_indices(gradient)[0]
     # Autograd forgets that a gradient's rows are distinct, and coalescing would copy them all.
     if not (gradient.is_coalesced() or (rows[1:] > rows[:-1]).all()):
         gradient = gradient.coalesce()
-    if not gradient._values().numel():
+    if not _compat.sparse_values(gradient).numel():
         return
     weight, rate = _as_3d(parameter), lr.to(parameter.device).reshape(()) if isinstance(lr, Tensor) else lr
     with torch.cuda.device_of(weight):
         backend_module(settings.backend_for(weight, weight.dtype)).sgd_rows(
             *(weight, None if velocity is None else _as_3d(velocity)),
             *(
-                gradient._indices()[0].contiguous(),
-                _as_3d(gradient._values()),
+                _compat.sparse_indices(gradient)[0].contiguous(),
+                _as_3d(_compat.sparse_values(gradient)),
                 (rate, momentum, weight_decay),
                 nesterov,
             ),

@@ -48,8 +48,16 @@ def sample_classes(
         labels, state = labels.contiguous(), state.to(labels.device).contiguous()
         scratch = labels.new_empty(_native.scratch_words(classes), dtype=torch.int32)
         sampler = _native.Sampler(
-            *(labels.data_ptr(), len(labels), ignore_index, first_class, classes, wanted),
-            *(state.data_ptr(), scratch.data_ptr(), out.data_ptr(), len(out)),
+            labels.data_ptr(),
+            len(labels),
+            ignore_index,
+            first_class,
+            classes,
+            wanted,
+            state.data_ptr(),
+            scratch.data_ptr(),
+            out.data_ptr(),
+            len(out),
         )
         if labels.is_cpu:
             _native.sample_on_cpu(sampler)

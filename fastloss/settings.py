@@ -11,6 +11,7 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
+from fastloss import _compat
 from fastloss.core import checks
 from fastloss.core.forcing import force_backend, forced_backend
 
@@ -53,14 +54,11 @@ def _builds_launcher() -> bool:
     return True
 
 
+@_compat.assume_constant_result
 def _triton_launches() -> bool:
     import triton
 
     return triton.knobs.runtime.interpret or _builds_launcher()
-
-
-# This is `torch.compiler.assume_constant_result`, without its import of the compiler.
-_triton_launches._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def backend_for(x: Tensor, product: torch.dtype) -> str:

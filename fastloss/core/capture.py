@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastloss import _compat
+
 _HOST = torch.device("cpu")
 
 
@@ -18,8 +20,7 @@ def capturing() -> bool:
 
 def exporting() -> bool:
     """Whether this call is being recorded for use without fastloss."""
-    # Before PyTorch 2.12, torch.compile takes `is_exporting()` to be true.
-    return torch.compiler._is_exporting_flag or torch.jit.is_tracing()
+    return _compat.is_exporting() or torch.jit.is_tracing()
 
 
 def refuse_host_tensor(name: str) -> None:

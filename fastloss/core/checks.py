@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastloss import _compat
 from fastloss.core import capture
 from fastloss.core.capture import LiveNumber
 from fastloss.core.forcing import forced_backend
@@ -56,7 +57,7 @@ def _readable(tensor: Tensor) -> bool:
 def require(condition: Tensor, message: str) -> None:
     """Fail unless every element holds: at once on CPU, and with no wait on other devices."""
     if not _readable(condition):
-        torch._assert_async(condition.all(), message)
+        _compat.assert_async(condition.all(), message)
     elif not condition.all():
         raise ValueError(message)
 

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from fastloss import _compat
 from fastloss.core import callers
 from fastloss.distributed.exchange import Group
 
@@ -20,13 +21,12 @@ ADVICE = (
 )
 FSDP1 = "FullyShardedDataParallel.__init__"
 _DDP = "DistributedDataParallel.__init__"
-_DDP_REDUCER = ["DistributedDataParallel._build_params_for_reducer"]
 
 
 class ShardNote(torch.Tensor):
     """Says in a `state_dict` which block it holds. It is pickled as a plain tensor."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = _compat.no_torch_function
 
     def __create_write_items__(self, *_: object) -> None:
         raise RuntimeError(
@@ -64,7 +64,8 @@ def hide_buffers_from_ddp(names: Iterable[str], prefix: str) -> None:
 
 def declare_sparse_to_ddp(parameters: dict[str, nn.Parameter], prefix: str) -> Iterator[tuple[str, nn.Module]]:
     """DDP expects a sparse gradient only of an embedding's parameters, so it is shown one that holds these."""
-    if any(callers.named(_DDP_REDUCER)):
+    if any(callers.named([_compat.DDP_REDUCER])):
         embedding = nn.Embedding(0, 0, sparse=True)
-        embedding._parameters = dict(parameters)
+        del embedding.weight
+        _compat.own_parameters(embedding).update(parameters)
         yield prefix, embedding

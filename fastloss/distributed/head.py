@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fastloss import _compat
 from fastloss.core import checks
 from fastloss.core.checks import Labels
 from fastloss.core.head import HeadResult, HeadStats, Subset
@@ -40,7 +41,7 @@ class _Merged(torch.autograd.Function):
         return torch.cat([(d_merged[OTHERS] * ctx.saved_tensors[0])[None], d_merged[OTHERS + 1 :]]), None, None
 
 
-@torch._disable_dynamo  # unlike `torch.compiler.disable`, it does not import the compiler
+@_compat.disable_compile
 def sharded_loss(
     loss: Callable[[Tensor, Tensor, dict[str, Any], Subset], HeadResult],
     x: Tensor,
@@ -88,7 +89,7 @@ def _is_per_row(margin: object, x: Tensor) -> bool:
     return margin.shape != (1,) or (x.shape[:1] == (1,) and not isinstance(margin, torch.nn.Parameter))
 
 
-@torch._disable_dynamo
+@_compat.disable_compile
 def over_mesh(function: Callable[..., HeadResult], x: Tensor, W: Tensor, labels: Labels, **options: Any) -> HeadResult:
     """A head's function, for a `W` that is a DTensor."""
     shard, group = split_of(W)
@@ -107,6 +108,6 @@ def over_mesh(function: Callable[..., HeadResult], x: Tensor, W: Tensor, labels:
 def spread_overflow(parameter: Tensor, group: Group) -> None:
     """If one rank's gradient is not finite, make every rank's so: GradScaler then skips the step on all."""
     assert parameter.grad is not None
-    values = parameter.grad._values() if parameter.grad.is_sparse else parameter.grad
+    values = _compat.sparse_values(parameter.grad) if parameter.grad.is_sparse else parameter.grad
     zero_or_nan = values.sum(dtype=torch.promote_types(values.dtype, torch.float32)) * 0.0
     values[(0,) * values.dim()].add_(reduced(zero_or_nan, group))

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import metadata
-from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+from fastloss import _compat
 
 AS_GIVEN = {"flatten_state_dict": False, "flatten_sharded_tensors": False}  # what is not a tensor is pickled whole
 METADATA, CHECKSUM = ".metadata", ".metadata.crc32"
@@ -25,9 +26,8 @@ _METADATA_GLOBALS = {
     },
     **{("torch", name): dtype for name, dtype in vars(torch).items() if isinstance(dtype, torch.dtype)},
     **{(module, name): Path for module in ("pathlib", "pathlib._local") for name in ("PosixPath", "WindowsPath")},
-    (_StorageInfo.__module__, "_StorageInfo"): _StorageInfo,
     ("torch", "Size"): torch.Size,
-    ("torch.serialization", "_get_layout"): torch.serialization._get_layout,
+    **_compat.private_metadata_globals(),
 }
 
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import _foreach_supported_types
 
+from fastloss import _compat
 from fastloss.core import callers, checks
 from fastloss.distributed.exchange import Group
 from fastloss.distributed.guards import ShardNote
@@ -98,7 +98,7 @@ class PlainShard(nn.Parameter):
         return copied
 
 
-_foreach_supported_types.append(PlainShard)  # or its whole group would lose the optimizer's fast path
+_compat.allow_foreach(PlainShard)
 
 
 def split_state(module: nn.Module) -> tuple[dict[str, Any], dict[str, PlainShard]]:

@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.state_dict import set_model_state_dict
-from torch.utils._pytree import tree_leaves
 
+from fastloss import _compat
 from fastloss.core import checks
 from fastloss.distributed import reader
 from fastloss.distributed.guards import ShardNote
@@ -38,7 +38,7 @@ class _Block(Tensor):
     @staticmethod
     def __new__(cls: type["_Block"], local: Tensor, shard: Shard) -> "_Block":
         shape = (shard.num_classes, *local.shape[1:])
-        block = Tensor._make_wrapper_subclass(cls, shape, dtype=local.dtype, device=local.device)
+        block = _compat.make_wrapper_subclass(cls, shape, dtype=local.dtype, device=local.device)
         block.local = local
         block.place = ChunkStorageMetadata(torch.Size([shard.first] + [0] * (local.dim() - 1)), local.shape)
         return block
@@ -107,7 +107,9 @@ def _refuse_rows(whole: dict[str, Any]) -> None:
     """A `state_dict` that was taken beforehand has lost which rows it holds. Rank 0's would be stored for all."""
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return
-    own = {name: [_fingerprint(leaf) for leaf in tree_leaves(item) if _has_rows(leaf)] for name, item in whole.items()}
+    own = {
+        name: [_fingerprint(leaf) for leaf in _compat.leaves(item) if _has_rows(leaf)] for name, item in whole.items()
+    }
     ranks: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(ranks, own)
     for name in sorted(set().union(*ranks)):

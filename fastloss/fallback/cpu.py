@@ -7,8 +7,10 @@ import sys
 import torch
 from torch import Tensor
 
+from fastloss import _compat
+
 _ONEDNN = torch.backends.mkldnn.is_available()
-HAS_BFLOAT16 = _ONEDNN and torch.cpu._is_avx512_bf16_supported()
+HAS_BFLOAT16 = _ONEDNN and _compat.cpu_has_bfloat16()
 
 _HUGE_PAGE = 2**21
 _WORTH_A_COPY = 96  # multiply-adds that oneDNN must do on an element to earn back copying it
@@ -32,7 +34,7 @@ def suits_onednn(a: Tensor, b: Tensor) -> bool:
 def onednn_product(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     if not _is_dense(b):  # other layouts take its reference loops
         b = b.T.contiguous().T if b.stride(0) == 1 else b.contiguous()
-    return torch.ops.mkldnn._linear_pointwise.default(a, b.T, bias, "none", [], "")
+    return _compat.onednn_linear(a, b.T, bias)
 
 
 def is_better_transposed(a: Tensor, b: Tensor) -> bool:

@@ -41,7 +41,7 @@ def target_gain(
 def row_gradients(
     x: Tensor,
     w: Tensor,
-    pulled: Tensor,
+    d_scaled: Tensor,
     x_gain: Tensor,
     w_gain: Tensor,
     scale: Tensor,
@@ -52,18 +52,18 @@ def row_gradients(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Gradients of each embedding, of its target's weight and of the scale.
 
-    `pulled` is the other classes' weights, as the logits see them, summed with their logits' gradients.
+    `d_scaled` is the other classes' gradient of x as the logits see it.
     """
     x_inverse, w_inverse = 1.0 / divisor(xp.row_norm(x)), 1.0 / divisor(xp.row_norm(w))
     x_unit, w_unit = x * x_inverse, w * w_inverse
     cos = xp.row_dot(x_unit, w_unit)
-    radial = xp.row_dot(pulled, x_unit)
+    radial = xp.row_dot(d_scaled, x_unit)
     dx = d_cos * tangent(w_unit, x_unit, cos, x_inverse)
     dw = d_cos * tangent(x_unit, w_unit, cos, w_inverse)
     if normalize_x:
-        dx = dx + scale * tangent(pulled, x_unit, radial, x_inverse)
+        dx = dx + scale * tangent(d_scaled, x_unit, radial, x_inverse)
     else:
-        dx = dx + pulled + d_gain * w_gain * x_unit
+        dx = dx + d_scaled + d_gain * w_gain * x_unit
     if not normalize_weight:
         dw = dw + d_gain * x_gain * w_unit
     return dx, dw, radial + d_gain * w_gain

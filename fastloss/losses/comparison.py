@@ -5,7 +5,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from fastloss import settings
+from fastloss import _compat, settings
 from fastloss.core import checks
 from fastloss.core.checks import Labels, Number
 from fastloss.core.plans import PairPlan
@@ -81,7 +81,7 @@ def compare(
     return (results[0], TripletStats(*results[-1].sum(1))) if stats else results[0]
 
 
-@torch._disable_dynamo
+@_compat.disable_compile
 def _across_ranks(
     x: Tensor, labels: Labels, loss: Pooled | Triplets, reduction: str, ignore_index: int, refs: Refs, active: bool
 ) -> tuple[Tensor, Tensor]:

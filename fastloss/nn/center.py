@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from fastloss import _compat
 from fastloss.core import callers, checks
 from fastloss.core.checks import Labels
 from fastloss.core.plans import CenterPlan
@@ -78,7 +79,7 @@ class Center(WeightedLoss):
                 return self._step_together(x, labels, overrides, group)
         return self._step(Call(self), x, labels, overrides, None)
 
-    @torch._disable_dynamo
+    @_compat.disable_compile
     def _step_together(self, x: Tensor, labels: Labels, overrides: dict[str, Any], group: Group) -> Tensor:
         def checked() -> list[Tensor]:
             checks.embeddings("x", x)

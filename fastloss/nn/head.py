@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from fastloss import sampling
+from fastloss import _compat, sampling
 from fastloss.core import checks
 from fastloss.core.checks import Labels, Rule
 from fastloss.core.head import HeadResult, Subset
@@ -94,7 +94,7 @@ class ClassificationHead(ShardedLoss):
             raise ValueError("classes= names the classes itself, so it needs a head without sample_rate or sparse_grad")
         return self._loss(call, x, labels, options)
 
-    @torch._disable_dynamo
+    @_compat.disable_compile
     def _sharded_forward(self, x: Tensor, labels: Labels, overrides: dict[str, Any]) -> HeadResult:
         call = Call(self)
         return self._across_ranks(partial(self._sampled_loss, call), x, labels, self._options(call, overrides))

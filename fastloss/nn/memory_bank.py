@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastloss import _compat
 from fastloss.core import checks
 from fastloss.core.checks import Labels
 from fastloss.distributed import guards
@@ -66,14 +67,14 @@ class MemoryBank(Resettable, SharesGroup):
         self.reset_parameters()
 
     def named_modules(self, memo: Any = None, prefix: str = "", remove_duplicate: bool = True) -> Iterator[Any]:
-        guards.hide_buffers_from_ddp(self._buffers, prefix)
+        guards.hide_buffers_from_ddp(_compat.own_buffers(self), prefix)
         return super().named_modules(memo, prefix, remove_duplicate)
 
     def forward(self, x: Tensor, labels: Labels) -> TripletResult:
         group: Any = self.process_group or self.loss.process_group
         return self._step(x, labels, None) if group is None else self._step_together(x, labels, group)
 
-    @torch._disable_dynamo
+    @_compat.disable_compile
     def _step_together(self, x: Tensor, labels: Labels, group: Group) -> TripletResult:
         return self._step(x, labels, group)
 

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
+from fastloss import _compat
 from fastloss.core import checks
 from fastloss.core.capture import Capturable, LiveNumber
 from fastloss.core.checks import Checked, Rule
@@ -84,10 +85,10 @@ class LossModule(Capturable, SharesGroup):
         self._live.pop(name, None)
         vars(self).pop(name, None)
         if not isinstance(value, nn.Parameter):
-            self._parameters.pop(name, None)  # a learned option can be fixed again
+            _compat.own_parameters(self).pop(name, None)  # a learned option can be fixed again
         if isinstance(value, float):
             self._live[name] = LiveNumber(value)
-            self._place_options(self._parameters.get("weight"))
+            self._place_options(_compat.own_parameters(self).get("weight"))
         else:
             super().__setattr__(name, value)
 

@@ -11,13 +11,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from fastloss import _compat
 from fastloss.core import callers
 
 Value = TypeVar("Value")
 
-_FIRST_RUNS = ("CheckpointFunction.forward", "checkpoint", "_checkpoint_impl")
-_REPEATS = ("CheckpointFunction.backward", "_checkpoint_hook.__init__.<locals>.unpack_hook")
-_RUNS = frozenset(_FIRST_RUNS + _REPEATS)
+_RUNS = frozenset(_compat.CHECKPOINT_FIRST_RUNS + _compat.CHECKPOINT_REPEATS)
 
 
 class Call:
@@ -36,7 +35,7 @@ class Call:
         for frame in callers.named(_RUNS):
             if (log := _log_of(frame)) is None:
                 continue
-            if frame.f_code.co_qualname in _FIRST_RUNS:
+            if frame.f_code.co_qualname in _compat.CHECKPOINT_FIRST_RUNS:
                 first_runs.append(log)
                 continue
             if (seen := log.next_repeat(module)) is not None:
@@ -69,27 +68,24 @@ class _Log:
         self._repeated: dict[tuple[int, int], int] = {}
 
     def next_repeat(self, module: int) -> dict[str, Any] | None:
-        key = module, torch._C._current_graph_task_id()  # each backward pass starts again
+        key = module, _compat.backward_pass_id()  # each backward pass starts again
         place = self._repeated[key] = self._repeated.get(key, -1) + 1
         calls = self.calls.get(module, [])
         return calls[place] if place < len(calls) else None
 
 
 def _log_of(frame: FrameType) -> _Log | None:
-    """It is kept on the reentrant form's `ctx`, or on the other form's frame object."""
-    names = frame.f_locals
-    owner = names["gen"].gi_frame.f_locals["new_frame"] if "gen" in names else names.get("ctx", names.get("frame"))
+    owner = _compat.checkpoint_of(frame)
     return None if owner is None else vars(owner).setdefault("_fastloss_log", _Log())
 
 
 def _in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return _compat.backward_pass_id() != -1
 
 
 def _may_be_checkpointed() -> bool:
     """The reentrant form runs first without gradients, and the other under hooks on saved tensors."""
-    hooked = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
-    return hooked or not torch.is_grad_enabled() or _in_backward()
+    return _compat.saved_tensors_are_hooked() or not torch.is_grad_enabled() or _in_backward()
 
 
 def _refuse_backward() -> None:

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastloss import _compat
+
 
 class Resettable(nn.Module):
     _awaits_values = False
@@ -15,7 +17,11 @@ class Resettable(nn.Module):
         raise NotImplementedError
 
     def _own_tensors(self) -> dict[str, Tensor]:
-        return {name: tensor for name, tensor in (self._parameters | self._buffers).items() if tensor is not None}
+        return {
+            name: tensor
+            for name, tensor in (_compat.own_parameters(self) | _compat.own_buffers(self)).items()
+            if tensor is not None
+        }
 
     @torch.no_grad()
     def reset_parameters(self) -> None:

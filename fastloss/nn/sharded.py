@@ -7,6 +7,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from fastloss import _compat
 from fastloss.core import callers, checks
 from fastloss.core.checks import Labels
 from fastloss.core.head import HeadResult, Subset
@@ -93,7 +94,7 @@ class ShardedLoss(WeightedLoss):
         place = group.rank() if self._block is None else self._block.first
         return torch.Generator(weight.device).manual_seed(int(torch.randint(2**62, (), device="cpu")) + place)
 
-    @torch._disable_dynamo
+    @_compat.disable_compile
     def _across_ranks(
         self,
         loss: Callable[[Tensor, Tensor, dict[str, Any], Subset], HeadResult],
@@ -106,8 +107,8 @@ class ShardedLoss(WeightedLoss):
         for parameter in self.class_parameters().values():
             # A DTensor shares its overflows itself. A parameter may have been replaced or unfrozen since the last step.
             if parameter.requires_grad and not checks.is_dtensor(parameter):
-                hooks = parameter._post_accumulate_grad_hooks or {}
-                if not any(getattr(hook, "func", None) is spread_overflow for hook in hooks.values()):
+                hooks = _compat.accumulation_hooks(parameter)
+                if not any(getattr(hook, "func", None) is spread_overflow for hook in hooks):
                     parameter.register_post_accumulate_grad_hook(partial(spread_overflow, group=group))
         return sharded_loss(loss, x, local(self.weight), labels, options, self.shard, group)
 

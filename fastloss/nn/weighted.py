@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastloss import _compat
 from fastloss.core import checks
 from fastloss.distributed import guards
 from fastloss.distributed.shards import local
@@ -37,7 +38,7 @@ class WeightedLoss(LossModule, Resettable):
 
     def class_parameters(self) -> dict[str, nn.Parameter]:
         """Those with a row for each class."""
-        return {name: p for name in ("weight", "bias") if (p := self._parameters.get(name)) is not None}
+        return {name: p for name in ("weight", "bias") if (p := _compat.own_parameters(self).get(name)) is not None}
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         if name == "weight":

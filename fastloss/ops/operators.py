@@ -9,6 +9,7 @@ from typing import Any, get_type_hints
 import torch
 from torch import Tensor
 
+from fastloss import _compat
 from fastloss.core import checks
 from fastloss.core.forcing import force_backend
 from fastloss.core.plans import accumulator
@@ -52,8 +53,8 @@ def operator(name: str, plan_type: Any) -> Routine:
                 formula.require_unchanged()
         # Skipping autograd's bookkeeping saves a fifth of each small operation's time.
         with (
-            torch._C._DisableAutocast(),
-            torch._C._AutoDispatchBelowADInplaceOrView(),
+            _compat.without_autocast(),
+            _compat.below_autograd(),
             torch.cuda.device_of(tensors[0]),
         ):
             outputs = allocate(plan, *tensors)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastloss.core.capture import Capturable
 from fastloss.dropin.pml.coverage import COSINE, Measure, Replaceable, are_ids, measure_of, plain_numbers, reduction_of
-from fastloss.dropin.pml.mined import UNKNOWN, Mined, MinedTuple, Rule, with_refs_settled
+from fastloss.dropin.pml.mined import UNKNOWN, Mined, MinedTuple, MiningRule, with_refs_settled
 from fastloss.dropin.pml.miners import rule_of
 from fastloss.losses.comparison import Refs
 
@@ -27,7 +27,7 @@ class FusedLoss(Replaceable, Capturable, BaseMetricLossFunction):
         """Either "fused", or why a call with this miner's result runs pytorch-metric-learning's code."""
         return self._path(rule_of(miner))
 
-    def _path(self, rule: Rule) -> str:
+    def _path(self, rule: MiningRule) -> str:
         if self.replaced_method:
             reason = f"{self.replaced_method} is overridden"
         elif self.collect_stats:
@@ -50,10 +50,12 @@ class FusedLoss(Replaceable, Capturable, BaseMetricLossFunction):
         values = [getattr(self, name) for name in self._positive + self._numbers]
         return plain_numbers(*values) and all(value > 0 for value in values[: len(self._positive)])
 
-    def _covers(self, rule: Rule) -> bool:
+    def _covers(self, rule: MiningRule) -> bool:
         return False
 
-    def _fused(self, x: Tensor, labels: Tensor, rule: Rule, refs: Refs, measure: Measure, reduction: str) -> Tensor:
+    def _fused(
+        self, x: Tensor, labels: Tensor, rule: MiningRule, refs: Refs, measure: Measure, reduction: str
+    ) -> Tensor:
         raise NotImplementedError
 
     def forward(
@@ -71,7 +73,7 @@ class FusedLoss(Replaceable, Capturable, BaseMetricLossFunction):
         if isinstance(mined, Mined):
             rule = mined.rule_for((*inputs[:3], None if refs is None else ref_labels))
         else:
-            rule = Rule() if mined is None else mined if isinstance(mined, Rule) else UNKNOWN
+            rule = MiningRule() if mined is None else mined if isinstance(mined, MiningRule) else UNKNOWN
         path = self._path(rule)
         usable = are_ids(labels) and (refs is None or (self._takes_refs and are_ids(ref_labels)))
         self.last_path = (

@@ -8,10 +8,11 @@ from pytorch_metric_learning import losses as original
 from torch import Tensor, nn
 
 import fastloss
+from fastloss import _compat
 from fastloss.dropin import NO_LABEL
 from fastloss.dropin.pml.base import FusedLoss
 from fastloss.dropin.pml.coverage import COSINE, Measure
-from fastloss.dropin.pml.mined import Rule
+from fastloss.dropin.pml.mined import MiningRule
 from fastloss.losses.comparison import Refs
 from fastloss.nn.resettable import Resettable
 
@@ -29,8 +30,10 @@ class _WeightedLoss(FusedLoss, Resettable):
     def _loss(self, x: Tensor, weight: Tensor, labels: Tensor, **common: Any) -> Any:
         raise NotImplementedError
 
-    def _fused(self, x: Tensor, labels: Tensor, rule: Rule, refs: Refs, measure: Measure, reduction: str) -> Tensor:
-        holds_proxies = "proxies" in self._parameters
+    def _fused(
+        self, x: Tensor, labels: Tensor, rule: MiningRule, refs: Refs, measure: Measure, reduction: str
+    ) -> Tensor:
+        holds_proxies = "proxies" in _compat.own_parameters(self)
         stored = self.proxies if holds_proxies else self.W
         wider = torch.promote_types(stored.dtype, x.dtype)
         if stored.device != x.device or stored.dtype != wider:  # as that library does, though it also narrows

@@ -4,10 +4,10 @@ import copy
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from pytorch_metric_learning import losses as original
 from torch import Tensor
 
+from fastloss import _compat
 from fastloss.core import capture, checks
 from fastloss.distributed import guards
 from fastloss.distributed.exchange import Group, check_group, whole_batch
@@ -41,7 +41,7 @@ class CrossBatchMemory(SharesGroup, original.CrossBatchMemory):
         self.process_group = process_group
 
     def named_modules(self, memo: Any = None, prefix: str = "", remove_duplicate: bool = True) -> Iterator[Any]:
-        guards.hide_buffers_from_ddp(self._buffers, prefix)
+        guards.hide_buffers_from_ddp(_compat.own_buffers(self), prefix)
         return super().named_modules(memo, prefix, remove_duplicate)
 
     def forward(
@@ -62,7 +62,7 @@ class CrossBatchMemory(SharesGroup, original.CrossBatchMemory):
     def _snapshot(self) -> "CrossBatchMemory":
         """The same loss and miner, with a copy of the queue."""
         memory = copy.copy(self)
-        memory._buffers = {name: buffer.clone() for name, buffer in self.named_buffers(recurse=False)}
+        _compat.replace_buffers(memory, {name: buffer.clone() for name, buffer in self.named_buffers(recurse=False)})
         return memory
 
     def path(self) -> str:
@@ -91,7 +91,7 @@ class CrossBatchMemory(SharesGroup, original.CrossBatchMemory):
         )
 
 
-@torch._disable_dynamo
+@_compat.disable_compile
 def _from_all_ranks(
     group: Group, x: Tensor, labels: Tensor, mask: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:

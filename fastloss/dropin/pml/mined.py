@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from fastloss import _compat
 from fastloss.dropin.pml.coverage import Measure
 
 Inputs = tuple[Tensor, Tensor, Tensor | None, Tensor | None]  # embeddings, labels, ref_emb, ref_labels
 
 
-class Rule(NamedTuple):
+class MiningRule(NamedTuple):
     """Which pairs or triplets a loss is to use."""
 
     kind: str = "all"  # or "margin", "batch_hard", "multi_similarity", or "unknown"
@@ -25,7 +25,7 @@ class Rule(NamedTuple):
     self_index: Tensor | None = None  # each row's own place in a memory
 
 
-UNKNOWN = Rule("unknown")
+UNKNOWN = MiningRule("unknown")
 
 
 def with_refs_settled(embeddings: Tensor, labels: Any, ref_emb: Tensor | None, ref_labels: Any) -> Inputs:
@@ -38,12 +38,12 @@ def with_refs_settled(embeddings: Tensor, labels: Any, ref_emb: Tensor | None, r
 def _identity(tensor: Tensor | None) -> Any:
     if tensor is None:
         return None
-    version = None if tensor.is_inference() else tensor._version
+    version = None if tensor.is_inference() else _compat.version(tensor)
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.device, version
 
 
 class Mined:
-    def __init__(self, rule: Rule, inputs: Inputs, size: int, mine: Callable[..., tuple[Tensor, ...]]) -> None:
+    def __init__(self, rule: MiningRule, inputs: Inputs, size: int, mine: Callable[..., tuple[Tensor, ...]]) -> None:
         self.rule, self.size, self.mine = rule, size, mine
         self.listed: tuple[Tensor, ...] | None = None
         self.copies = [None if t is None else t.detach().clone() for t in inputs]  # the originals may be changed
@@ -53,7 +53,7 @@ class Mined:
             self.inputs = [None if t is None else t.detach() for t in inputs]
             self.identities = [_identity(t) for t in inputs]
 
-    def rule_for(self, inputs: Inputs) -> Rule:
+    def rule_for(self, inputs: Inputs) -> MiningRule:
         """Indices that have been handed out may have been edited."""
         if self.identities is None or torch.compiler.is_compiling():
             same = all(given is held for given, held in zip(inputs, self.inputs, strict=True))
@@ -85,7 +85,7 @@ class _LazyIndex(Tensor):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args = [list(a) if isinstance(a, MinedTuple) else a for a in args]
-        args, kwargs = tree_map_only(cls, lambda lazy: lazy.mined[lazy.place], (args, kwargs or {}))
+        args, kwargs = _compat.map_leaves_of_type(cls, lambda lazy: lazy.mined[lazy.place], (args, kwargs or {}))
         return function(*args, **kwargs)
 
 
@@ -95,7 +95,7 @@ class MinedTuple(tuple):
     mined: Mined
 
     def __new__(cls, mined: Mined) -> "MinedTuple":
-        items = [Tensor._make_subclass(_LazyIndex, mined.copies[1]) for _ in range(mined.size)]  # type: ignore[arg-type]
+        items = [_compat.make_subclass(_LazyIndex, mined.copies[1]) for _ in range(mined.size)]
         for place, item in enumerate(items):
             item.mined, item.place = mined, place
         result = super().__new__(cls, items)

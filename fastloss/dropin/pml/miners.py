@@ -9,9 +9,10 @@ from pytorch_metric_learning import miners as original
 from pytorch_metric_learning.utils import common_functions
 from torch import Tensor
 
+from fastloss import _compat
 from fastloss.core.capture import Capturable
 from fastloss.dropin.pml.coverage import COSINE, Replaceable, measure_of, plain_numbers
-from fastloss.dropin.pml.mined import UNKNOWN, Mined, MinedTuple, Rule, with_refs_settled
+from fastloss.dropin.pml.mined import UNKNOWN, Mined, MinedTuple, MiningRule, with_refs_settled
 
 
 def __getattr__(name: str) -> Any:
@@ -39,10 +40,10 @@ class _LazyMiner(Replaceable, Capturable, original.BaseMiner):
     num_pos_pairs = _count("num_pos_pairs", 4, 0)
     num_neg_pairs = _count("num_neg_pairs", 4, 2)
 
-    def _rule(self) -> Rule:
+    def _rule(self) -> MiningRule:
         raise NotImplementedError
 
-    def rule(self) -> Rule:
+    def rule(self) -> MiningRule:
         """What this miner does, as far as fastloss can do it."""
         covered = not (self.collect_stats or self.replaced_method) and measure_of(self.distance) is not None
         return self._rule() if covered else UNKNOWN
@@ -67,7 +68,7 @@ class _LazyMiner(Replaceable, Capturable, original.BaseMiner):
         return super().__getstate__() | {"_last": None}
 
 
-@torch._disable_dynamo
+@_compat.disable_compile
 def _list_indices(miner: _LazyMiner, settings: dict[str, Any], *inputs: Tensor | None) -> tuple[Tensor, ...]:
     as_it_was = copy.copy(miner)
     as_it_was.captured = False
@@ -79,27 +80,27 @@ def _list_indices(miner: _LazyMiner, settings: dict[str, Any], *inputs: Tensor |
 class TripletMarginMiner(_LazyMiner, original.TripletMarginMiner):
     _settings = ("margin", "type_of_triplets")
 
-    def _rule(self) -> Rule:
+    def _rule(self) -> MiningRule:
         if not plain_numbers(self.margin):
             return UNKNOWN
-        return Rule("margin", measure_of(self.distance), self.margin, self.type_of_triplets)
+        return MiningRule("margin", measure_of(self.distance), self.margin, self.type_of_triplets)
 
 
 class BatchHardMiner(_LazyMiner, original.BatchHardMiner):
     _settings = ("pos_strategy", "neg_strategy", "allowed_pos_range", "allowed_neg_range")
 
-    def _rule(self) -> Rule:
+    def _rule(self) -> MiningRule:
         plain = [getattr(self, name) for name in self._settings] == ["hard", "hard", None, None]
-        return Rule("batch_hard", measure_of(self.distance)) if plain else UNKNOWN
+        return MiningRule("batch_hard", measure_of(self.distance)) if plain else UNKNOWN
 
 
 class MultiSimilarityMiner(_LazyMiner, original.MultiSimilarityMiner):
     _size, _settings = 4, ("epsilon",)
 
-    def _rule(self) -> Rule:
+    def _rule(self) -> MiningRule:
         covered = measure_of(self.distance) == COSINE and plain_numbers(self.epsilon)
-        return Rule("multi_similarity", COSINE, self.epsilon) if covered else UNKNOWN
+        return MiningRule("multi_similarity", COSINE, self.epsilon) if covered else UNKNOWN
 
 
-def rule_of(miner: Any) -> Rule:
-    return Rule() if miner is None else miner.rule() if isinstance(miner, _LazyMiner) else UNKNOWN
+def rule_of(miner: Any) -> MiningRule:
+    return MiningRule() if miner is None else miner.rule() if isinstance(miner, _LazyMiner) else UNKNOWN

@@ -14,7 +14,7 @@ from fastloss.core import checks
 from fastloss.dropin import NO_LABEL
 from fastloss.dropin.pml.base import FusedLoss
 from fastloss.dropin.pml.coverage import COSINE, Measure, measure_of, reduction_of
-from fastloss.dropin.pml.mined import Rule
+from fastloss.dropin.pml.mined import MiningRule
 from fastloss.formulas import pairs
 from fastloss.formulas.tracing import Pool
 from fastloss.losses.comparison import Pooled, Refs, Triplets, compare
@@ -27,10 +27,12 @@ class PairLoss(FusedLoss):
     _reductions: ClassVar[tuple[str, ...]] = ("mean", "sum", "mean_active")
     _takes_refs = True
 
-    def _terms(self, x: Tensor, rule: Rule, measure: Measure) -> Pooled | Triplets:
+    def _terms(self, x: Tensor, rule: MiningRule, measure: Measure) -> Pooled | Triplets:
         raise NotImplementedError
 
-    def _fused(self, x: Tensor, labels: Tensor, rule: Rule, refs: Refs, measure: Measure, reduction: str) -> Tensor:
+    def _fused(
+        self, x: Tensor, labels: Tensor, rule: MiningRule, refs: Refs, measure: Measure, reduction: str
+    ) -> Tensor:
         checks.embeddings("embeddings", x)
         return cast(Tensor, compare(x, labels, self._terms(x, rule, measure), reduction, NO_LABEL, refs))
 
@@ -38,7 +40,7 @@ class PairLoss(FusedLoss):
 class ContrastiveLoss(PairLoss, original.ContrastiveLoss):
     _measures, _numbers = _DISTANCES, ("pos_margin", "neg_margin")
 
-    def _terms(self, x: Tensor, rule: Rule, measure: Measure) -> Pooled:
+    def _terms(self, x: Tensor, rule: MiningRule, measure: Measure) -> Pooled:
         margins = {"near": self.pos_margin, "far": self.neg_margin}
         return Pooled(
             positives=Pool(pairs.hinge_positive, "sum"),
@@ -74,7 +76,7 @@ class TripletMarginLoss(PairLoss, original.TripletMarginLoss):
             result["loss"]["indices"] = triplets
         return result
 
-    def _covers(self, rule: Rule) -> bool:
+    def _covers(self, rule: MiningRule) -> bool:
         own = measure_of(self.distance)
         assert own is not None
         if rule.kind == "multi_similarity":
@@ -86,7 +88,7 @@ class TripletMarginLoss(PairLoss, original.TripletMarginLoss):
             return rule.measure in _DISTANCES and rule.measure.normalize == own.normalize  # type: ignore[union-attr]
         return rule.kind == "margin" and rule.measure == own
 
-    def _terms(self, x: Tensor, rule: Rule, measure: Measure) -> Triplets:
+    def _terms(self, x: Tensor, rule: MiningRule, measure: Measure) -> Triplets:
         lower, upper = -math.inf, math.inf
         if rule.kind == "margin":
             windows = {
@@ -100,10 +102,10 @@ class TripletMarginLoss(PairLoss, original.TripletMarginLoss):
 
 
 class _FilteredLoss(PairLoss):
-    def _covers(self, rule: Rule) -> bool:
+    def _covers(self, rule: MiningRule) -> bool:
         return rule.kind == "multi_similarity"
 
-    def _filtered(self, terms: Pooled, rule: Rule) -> Pooled:
+    def _filtered(self, terms: Pooled, rule: MiningRule) -> Pooled:
         if rule.kind == "all":
             return terms
         # In a memory each row meets its own copy, which that library drops only after mining.
@@ -113,7 +115,7 @@ class _FilteredLoss(PairLoss):
 class MultiSimilarityLoss(_FilteredLoss, original.MultiSimilarityLoss):
     _numbers, _positive = ("base",), ("alpha", "beta")
 
-    def _terms(self, x: Tensor, rule: Rule, measure: Measure) -> Pooled:
+    def _terms(self, x: Tensor, rule: MiningRule, measure: Measure) -> Pooled:
         return self._filtered(multi_similarity_terms(x, self.alpha, self.beta, self.base, None), rule)
 
 
@@ -124,7 +126,7 @@ class CircleLoss(_FilteredLoss, original.CircleLoss):
         derived = (self.op, self.on, self.delta_p, self.delta_n)
         return super()._covers_options() and derived == (1 + self.m, -self.m, 1 - self.m, self.m)
 
-    def _terms(self, x: Tensor, rule: Rule, measure: Measure) -> Pooled:
+    def _terms(self, x: Tensor, rule: MiningRule, measure: Measure) -> Pooled:
         return self._filtered(circle_terms(x, self.m, self.gamma), rule)
 
 
@@ -142,7 +144,9 @@ class NPairsLoss(FusedLoss, original.NPairsLoss):
     def num_pairs(self, count: int) -> None:
         self._counted = count
 
-    def _fused(self, x: Tensor, labels: Tensor, rule: Rule, refs: Refs, measure: Measure, reduction: str) -> Tensor:
+    def _fused(
+        self, x: Tensor, labels: Tensor, rule: MiningRule, refs: Refs, measure: Measure, reduction: str
+    ) -> Tensor:
         ordered, order = labels.sort(stable=True)
         repeats = ordered[1:] == ordered[:-1]
         starts = repeats & ~torch.nn.functional.pad(repeats, (1, 0))[:-1]

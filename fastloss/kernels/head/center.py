@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastloss import _compat
 from fastloss.core import checks
 from fastloss.core.plans import CenterPlan
 from fastloss.kernels.common import xp
@@ -68,7 +69,7 @@ def center_forward(plan: CenterPlan, results: list[Tensor], x: Tensor, centers: 
             ignore_index=plan.ignore_index,
             **shape.options,
         )
-        torch._assert_async(all_valid, checks.BAD_LABEL)
+        _compat.assert_async(all_valid, checks.BAD_LABEL)
     reduce_terms(plan.reduction, terms, loss, divisors)
 
 

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastloss import _compat
 from fastloss.core import checks
 from fastloss.core.checks import Number
 from fastloss.core.plans import HeadPlan
@@ -186,4 +187,4 @@ def measure_targets(
         **shape.options,
     )
     if labels is not None:
-        torch._assert_async(all_valid, checks.BAD_LABEL)
+        _compat.assert_async(all_valid, checks.BAD_LABEL)

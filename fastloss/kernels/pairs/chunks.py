@@ -21,7 +21,7 @@ from fastloss.kernels.pairs.operands import Embeddings, allocate_embeddings, cho
 from fastloss.kernels.pairs.pools import STATE_FIELDS
 
 
-class Kept(NamedTuple):
+class KeptPairs(NamedTuple):
     """What the forward pass leaves for the backward pass."""
 
     scores: Tensor  # [B, padded refs], or with no rows
@@ -52,13 +52,15 @@ def allocate_kept(plan: PairPlan, x: Tensor, count: int) -> list[Tensor]:
     ]
 
 
-def unpack(saved: Sequence[Tensor]) -> Kept:
+def unpack(saved: Sequence[Tensor]) -> KeptPairs:
     (scores, state, order, pivot, *sides), fields = saved, len(Embeddings._fields)
-    return Kept(scores, state, order, pivot, refs=Embeddings(*sides[:fields]), anchors=Embeddings(*sides[-fields:]))
+    return KeptPairs(
+        scores, state, order, pivot, refs=Embeddings(*sides[:fields]), anchors=Embeddings(*sides[-fields:])
+    )
 
 
 def scored_chunks(
-    plan: PairPlan, kept: Kept, x: Tensor, *, labels: Tensor | None, self_index: Tensor | None, first_pass: bool
+    plan: PairPlan, kept: KeptPairs, x: Tensor, *, labels: Tensor | None, self_index: Tensor | None, first_pass: bool
 ) -> Iterator[AnchorChunk]:
     batch, refs, keeps = x.shape[0], kept.refs, kept.scores.shape[0] > 0
     size = batch if keeps else min(_chunk_rows(plan, refs.precision, x, refs.labels.shape[0]), batch)

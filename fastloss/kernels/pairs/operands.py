@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastloss import _compat
 from fastloss.core.checks import Number
 from fastloss.core.plans import PairPlan
 from fastloss.formulas import geometry
@@ -219,4 +220,4 @@ def prepare_embeddings(
         **shape.options,
     )
     if check is not None and all_valid is not None:
-        torch._assert_async(all_valid, check.message)
+        _compat.assert_async(all_valid, check.message)
