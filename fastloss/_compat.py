@@ -46,6 +46,10 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
 def sparse_indices(tensor: Tensor) -> Tensor:
     """Unlike `indices()` and `values()`, these two take a tensor that is not marked as coalesced."""
     return tensor._indices()
@@ -58,6 +62,28 @@ def sparse_values(tensor: Tensor) -> Tensor:
 def allow_foreach(parameter_type: Any) -> None:
     """Optimizers take their fast path only for the types that they know."""
     _foreach_supported_types.append(parameter_type)
+
+
+# A gradient's way to `grad`, and from there.
+
+# The autograd nodes that only move a gradient's elements.
+VIEW_NODES = tuple(f"{view}Backward0" for view in ("T", "Transpose", "Permute", "View", "ReshapeAlias", "Alias"))
+# The calls that read `grad` for GradScaler, for `clip_grads_with_norm_`, and for any optimizer's step.
+UNSCALING_CALLS = ("GradScaler._unscale_grads_", "ShardedGradScaler._unscale_grads_")
+CLIP_BY_NORM_CALL = "_clip_grads_with_norm_"
+STEP_CALL = "Optimizer.profile_hook_step.<locals>.wrapper"
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def will_accumulate(node: Any) -> bool:
+    """Whether the running backward pass adds to a leaf's `grad` at this node, as `torch.autograd.grad` does not."""
+    try:
+        return isinstance(node, torch._C._functions.AccumulateGrad) and torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # `torch.autograd.grad` wants this leaf's gradient returned
+        return False
 
 
 # Modules.

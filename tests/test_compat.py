@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.utils.checkpoint import checkpoint
 
 from fastloss import _compat
@@ -100,6 +101,44 @@ def test_a_view_shares_its_version():
     before = _compat.version(x)
     x[:1].add_(1)
     assert _compat.version(x) == before + 1
+
+
+def test_views_and_their_nodes():
+    leaf = torch.ones(2, 3, requires_grad=True)
+    views = [leaf.t(), leaf.mT, leaf.T, leaf.view(3, 2), leaf[...]]
+    assert all(_compat.is_view(view) and view.grad_fn.name() in _compat.VIEW_NODES for view in views)
+    assert not _compat.is_view(leaf)
+
+
+def test_whether_a_gradient_ends_in_grad():
+    leaf, other, found = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True), []
+    product = leaf * other
+    product.register_hook(lambda _: found.append(_compat.will_accumulate(product.grad_fn.next_functions[0][0])))
+    for inputs in (None, [other]):
+        product.backward(inputs=inputs, retain_graph=True)
+    torch.autograd.grad(product, leaf)
+    assert found == [True, False, False]
+    assert not _compat.has_gradient_hooks(leaf)
+    leaf.register_hook(print)
+    assert _compat.has_gradient_hooks(leaf)
+
+
+def test_the_calls_that_read_grad():
+    names, found = [*_compat.UNSCALING_CALLS, _compat.CLIP_BY_NORM_CALL, _compat.STEP_CALL], set()
+
+    class Watched(nn.Parameter):
+        @property
+        def grad(self):
+            found.update(frame.f_code.co_qualname for frame in callers.named(names))
+
+    parameter = Watched(torch.ones(1))
+    optimizer = torch.optim.SGD([parameter])
+    for scaler in (torch.amp.GradScaler("cpu"), ShardedGradScaler("cpu")):
+        scaler.scale(parameter)
+        scaler._unscale_grads_(optimizer, torch.ones(()), torch.zeros(()), True)
+    nn.utils.clip_grads_with_norm_([parameter], 1.0, torch.ones(()))
+    optimizer.step()
+    assert found == set(names)
 
 
 def test_an_uncoalesced_tensor_shows_its_own_storage():

@@ -39,7 +39,7 @@ def test_matches_sgd_when_every_row_is_sampled(backend, module, form, options):
     torch.testing.assert_close(sparse.state_dict(), dense.state_dict())
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_only_the_gradients_rows_move(backend, dtype):
     weight = backend.tensor(torch.ones(3, 9).T, dtype)
     optimizer = SparseSGD([weight], lr=0.5, momentum=0.5, weight_decay=1.0)

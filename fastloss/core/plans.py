@@ -1,11 +1,14 @@
 """What an operator tells a back end, and the layout of the row statistics that both fill."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from fastloss.formulas.tracing import Formula, Fused
+from fastloss.formulas.updates import Coefficients
 
 # The head's statistics are one [FIELDS, B] tensor. The fields before SIN carry gradients.
 OTHERS = 0  # log-sum-exp of the other classes' logits
@@ -37,6 +40,7 @@ class HeadPlan(NamedTuple):
     ignore_index: int
     first_class: int  # this weight's first row, among...
     num_classes: int  # ...the classes of all ranks
+    sharded: bool
     smooth: bool
     stats: bool
     filter_above: float  # other classes' cosines above this become 0; infinite when off
@@ -65,6 +69,15 @@ class HeadPlan(NamedTuple):
     def keeps(self) -> bool:
         """Whether a backward pass may want the exponentials."""
         return (self.need_x or self.need_weight or self.need_bias) and not self.matrix
+
+
+class RowUpdate(NamedTuple):
+    """An optimizer's step for one parameter."""
+
+    rule: Callable[..., Any]  # of `formulas.updates`
+    tensors: tuple[Tensor, ...]  # the weight, then its state; all [C, D] or [C, K, D]
+    coefficients: Coefficients
+    skip: Tensor | None  # 0-d. Unless it is 0, nothing changes.
 
 
 class LossPlan(NamedTuple):

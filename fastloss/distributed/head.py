@@ -18,6 +18,7 @@ from fastloss.core.head import HeadResult, HeadStats, Subset
 from fastloss.core.plans import BEST, LOWEST, OTHERS
 from fastloss.distributed.exchange import Group, agree, reduced, shared
 from fastloss.distributed.shards import Shard, local, split_of
+from fastloss.ops.deferred import deferred_gradient
 
 
 class _Merged(torch.autograd.Function):
@@ -107,7 +108,10 @@ def over_mesh(function: Callable[..., HeadResult], x: Tensor, W: Tensor, labels:
 
 def spread_overflow(parameter: Tensor, group: Group) -> None:
     """If one rank's gradient is not finite, make every rank's so: GradScaler then skips the step on all."""
-    assert parameter.grad is not None
-    values = _compat.sparse_values(parameter.grad) if parameter.grad.is_sparse else parameter.grad
+    if (deferred := deferred_gradient(parameter)) is not None and deferred.settle():
+        values = deferred.values(formed=False)
+    else:
+        assert parameter.grad is not None
+        values = _compat.sparse_values(parameter.grad) if parameter.grad.is_sparse else parameter.grad
     zero_or_nan = values.sum(dtype=torch.promote_types(values.dtype, torch.float32)) * 0.0
     values[(0,) * values.dim()].add_(reduced(zero_or_nan, group))

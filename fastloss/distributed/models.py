@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from fastloss.core import checks
 from fastloss.distributed.exchange import Rows, reduced
-from fastloss.distributed.shards import PlainShard, Shard, split_state
+from fastloss.distributed.shards import PlainShard, Shard, mesh_group, split_state
+from fastloss.ops.deferred import deferred_gradient
 
 
 def shard_classes(head: nn.Module, mesh: Any) -> set[nn.Parameter]:
@@ -37,13 +38,19 @@ def shard_classes(head: nn.Module, mesh: Any) -> set[nn.Parameter]:
 def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0) -> Tensor:
     """`torch.nn.utils.clip_grad_norm_` by the norm of the whole model, which it returns.
 
-    Every rank's classes count once, and so do the backbone's gradients, under DDP or FSDP2.
+    Every rank's classes count once, and so do the backbone's gradients, under DDP or FSDP2. The gradient of a
+    weight in an optimizer's `fuse=` is formed here, so that step costs as much as an unfused one.
     """
     checks.constant("max_norm", max_norm, checks.Rule("at least 0", lambda value: value >= 0))
     checks.constant("norm_type", norm_type, checks.Rule("positive", lambda value: value > 0))
     by_layout: dict[Any, list[Any]] = {}
     for parameter in [parameters] if isinstance(parameters, Tensor) else parameters:
         layout = getattr(parameter, "process_group" if isinstance(parameter, PlainShard) else "device_mesh", None)
+        if (deferred := deferred_gradient(parameter)) is not None and deferred.settle():
+            layout = mesh_group(parameter) if checks.is_dtensor(parameter) else layout
+            values = deferred.values(formed=True)
+            parameter = values.detach()  # stands in, so that the weight's own `grad` stays None
+            parameter.grad = values
         by_layout.setdefault(layout, []).append(parameter)
 
     norms = []

@@ -10,6 +10,7 @@ from fastloss import _compat
 from fastloss.core import callers, checks
 from fastloss.distributed.exchange import Group
 from fastloss.distributed.guards import ShardNote
+from fastloss.ops.deferred import may_be_fused
 
 _CLIPPING = ("clip_grad_norm_", "Accelerator.clip_grad_norm_")
 
@@ -65,9 +66,28 @@ def split_of(dtensor: Any) -> tuple[Shard, Group]:
     return Shard.chunk(num_classes, mesh.get_local_rank(), mesh.size()), mesh.get_group()
 
 
+class _OwnRows(torch.autograd.Function):
+    """`to_local`, which in PyTorch 2.11 turns the missing gradient of a fused weight into zeros."""
+
+    @staticmethod
+    def forward(ctx: Any, dtensor: Any) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.layout = {name: getattr(dtensor, name) for name in ("device_mesh", "placements", "shape")}
+        ctx.layout["stride"] = dtensor.stride()
+        return dtensor.to_local().detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> Tensor | None:
+        from torch.distributed.tensor import DTensor  # slow to import
+
+        return None if gradient is None else DTensor.from_local(gradient, **ctx.layout)
+
+
 def local(tensor: Any) -> Any:
     """A DTensor's own rows, with their gradient. Anything else is returned as it is."""
-    return tensor.to_local() if checks.is_dtensor(tensor) else tensor
+    if not checks.is_dtensor(tensor):
+        return tensor
+    return _OwnRows.apply(tensor) if may_be_fused(tensor) else tensor.to_local()
 
 
 class PlainShard(nn.Parameter):

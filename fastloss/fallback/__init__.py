@@ -1,11 +1,11 @@
 """The PyTorch back end: the operators' routines in tiles of ordinary operations, for any device."""
 
 from fastloss.core.outputs import allocate_center_backward, allocate_center_forward, allocate_loss_forward
-from fastloss.fallback.head.backward import allocate_head_backward, head_backward
+from fastloss.fallback.head.backward import allocate_head_backward, head_backward, head_update
 from fastloss.fallback.head.center import center_backward, center_forward
 from fastloss.fallback.head.forward import allocate_head_forward, head_forward
 from fastloss.fallback.head.loss import loss_forward
-from fastloss.fallback.head.sgd import sgd_rows
+from fastloss.fallback.head.update import update_rows
 from fastloss.fallback.pairs.backward import allocate_pair_backward, pair_backward
 from fastloss.fallback.pairs.forward import allocate_pair_forward, pair_forward
 
@@ -21,8 +21,9 @@ __all__ = [
     "center_forward",
     "head_backward",
     "head_forward",
+    "head_update",
     "loss_forward",
     "pair_backward",
     "pair_forward",
-    "sgd_rows",
+    "update_rows",
 ]

@@ -7,6 +7,7 @@ __all__ = [
     "above",
     "abs",
     "acos",
+    "add_scaled",
     "atan2",
     "constant",
     "cos",
@@ -38,6 +39,11 @@ def constant(value: float, like: Tensor) -> Tensor:
 def above(a: Tensor, b: Tensor | float) -> Tensor:
     """1.0 where a > b, else 0.0."""
     return torch.gt(a, b, out=torch.empty_like(a))
+
+
+def add_scaled(a: Tensor, b: Tensor, factor: Tensor | float) -> Tensor:
+    """a + factor * b, in one pass."""
+    return torch.addcmul(a, b, factor) if isinstance(factor, Tensor) else torch.add(a, b, alpha=factor)
 
 
 def softplus(z: Tensor) -> Tensor:

@@ -7,11 +7,11 @@ from fastloss.core.outputs import (
     allocate_loss_forward,
     allocate_pair_backward,
 )
-from fastloss.kernels.head.backward import head_backward
+from fastloss.kernels.head.backward import head_backward, head_update
 from fastloss.kernels.head.center import center_backward, center_forward
 from fastloss.kernels.head.forward import allocate_head_forward, head_forward
 from fastloss.kernels.head.loss import loss_forward
-from fastloss.kernels.head.sgd import sgd_rows
+from fastloss.kernels.head.update import update_rows
 from fastloss.kernels.pairs.backward import pair_backward
 from fastloss.kernels.pairs.forward import allocate_pair_forward, pair_forward
 
@@ -27,8 +27,9 @@ __all__ = [
     "center_forward",
     "head_backward",
     "head_forward",
+    "head_update",
     "loss_forward",
     "pair_backward",
     "pair_forward",
-    "sgd_rows",
+    "update_rows",
 ]

@@ -54,6 +54,7 @@ def plan_head(
         ignore_index=ignore_index,
         first_class=subset.first_class,
         num_classes=weight.shape[0] if subset.num_classes is None else subset.num_classes,
+        sharded=subset.merge is not None,
         smooth=smooth,
         stats=stats,
         filter_above=head.filter_above,

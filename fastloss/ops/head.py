@@ -5,17 +5,19 @@ loss. Whatever touches only the rows (a user's margin, the exchange between rank
 Where nothing does, `whole_head` takes both steps as one node of the graph.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fastloss import _compat
 from fastloss.core.checks import Number
 from fastloss.core.plans import D_M2, D_M3, FIELDS, HeadPlan, LossPlan
+from fastloss.ops.deferred import DeferredGradient, Layout, Work, head_backward, may_be_fused, taker
 from fastloss.ops.operators import entry, operator, saved_tensors, sparse_rows
 
 _head_forward = operator("head_forward", HeadPlan)
-_head_backward = operator("head_backward", HeadPlan)
 _loss_forward = operator("loss_forward", LossPlan)
 
 Gradients = tuple[Tensor | None, ...]
@@ -26,14 +28,21 @@ def _row_gradients(ctx: Any, saved: tuple[Tensor, ...], d_rows: Tensor | None, d
     (x, weight, bias, classes, *rest), plan, needs = saved, ctx.plan, ctx.needs_input_grad
     if not any(needs[:4]) or (d_matrix if plan.matrix else d_rows) is None:
         return None, None, None, None
-    dx, d_weight, d_bias, d_scale = _head_backward(plan, x, weight, bias, classes, d_rows, d_matrix, *rest)
-    if plan.compact and needs[1]:
+    if plan.need_weight and not plan.matrix and not torch.compiler.is_compiling() and DeferredGradient.any_exists:
+        layout = Layout(weight.shape, ctx.weight_strides)
+        if deferred := taker(ctx.next_functions[1][0], layout):
+            deferred.add(Work(plan, x=x, bias=bias, classes=classes, d_rows=d_rows, saved=tuple(rest)), layout)
+            plan = plan._replace(need_weight=False)
+            if not plan.keeps:
+                return None, None, None, None
+    dx, d_weight, d_bias, d_scale = head_backward(plan, x, weight, bias, classes, d_rows, d_matrix, *rest)
+    if plan.compact and plan.need_weight:
         d_weight = sparse_rows(classes, d_weight, weight)
     if plan.compact and needs[2]:
         d_bias = sparse_rows(classes, d_bias, bias)
     return (
         dx if needs[0] else None,
-        d_weight if needs[1] else None,
+        d_weight if plan.need_weight else None,
         d_bias if needs[2] else None,
         d_scale.sum() if needs[3] else None,
     )
@@ -66,7 +75,7 @@ class _HeadRows(torch.autograd.Function):
         plan: HeadPlan,
     ) -> tuple[Tensor, Tensor, Tensor]:
         rows, predicted, matrix, *saved = _head_forward(plan, x, weight, bias, classes, labels, scale, table)
-        ctx.plan = plan
+        ctx.plan, ctx.weight_strides = plan, weight.stride()  # a saved tensor may come back with others
         ctx.save_for_backward(x, weight, bias, classes, *saved)
         ctx.mark_non_differentiable(predicted)
         ctx.set_materialize_grads(False)
@@ -114,7 +123,7 @@ class _WholeHead(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         rows, predicted, _, *saved = _head_forward(plan, x, weight, bias, classes, labels, scale, None)
         loss, slopes = _loss_forward(loss_plan, rows, m1, m2, m3, blend)
-        ctx.plan, ctx.per_row = plan, _per_row(m2, m3)
+        ctx.plan, ctx.per_row, ctx.weight_strides = plan, _per_row(m2, m3), weight.stride()
         ctx.save_for_backward(slopes, x, weight, bias, classes, *saved)
         if not plan.stats:
             return (loss,)
@@ -132,6 +141,21 @@ class _WholeHead(torch.autograd.Function):
         return *_row_gradients(ctx, saved[1:], gradient, None), None, None, *margins, None, None
 
 
-head_rows = entry(_HeadRows)
+def _head_entry(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """A compiled graph cannot leave work for the optimizer, so a fused weight's head runs between two graphs."""
+    traced = entry(function)
+
+    @_compat.disable_compile
+    def untraced(*arguments: Any) -> Any:
+        return function.apply(*arguments)
+
+    def call(x: Tensor, weight: Tensor, *arguments: Any) -> Any:
+        fused = torch.compiler.is_compiling() and arguments[-1].need_weight and may_be_fused(weight)
+        return (untraced if fused else traced)(x, weight, *arguments)
+
+    return call
+
+
+head_rows = _head_entry(_HeadRows)
 head_loss = entry(_HeadLoss)
-whole_head = entry(_WholeHead)
+whole_head = _head_entry(_WholeHead)

@@ -31,6 +31,12 @@ def backend_module(name: str) -> ModuleType:
     return import_module("fastloss.kernels" if name == "triton" else "fastloss.fallback")
 
 
+def run_in_place(backend: str, name: str, like: Tensor, /, *arguments: Any, **options: Any) -> None:
+    """A routine that returns nothing and is never traced, on the device of `like`."""
+    with _compat.below_autograd(), _compat.without_autocast(), torch.cuda.device_of(like):
+        getattr(backend_module(backend), name)(*arguments, **options)
+
+
 def operator(name: str, plan_type: Any) -> Routine:
     """The routine `name` of whichever back end the plan names, called as `(plan, *tensors)`.
 
@@ -52,11 +58,7 @@ def operator(name: str, plan_type: Any) -> Routine:
             if formula := getattr(plan, field):
                 formula.require_unchanged()
         # Skipping autograd's bookkeeping saves a fifth of each small operation's time.
-        with (
-            _compat.without_autocast(),
-            _compat.below_autograd(),
-            torch.cuda.device_of(tensors[0]),
-        ):
+        with _compat.below_autograd(), _compat.without_autocast(), torch.cuda.device_of(tensors[0]):
             outputs = allocate(plan, *tensors)
             routines(plan.backend)[1](plan, outputs, *tensors)
             return outputs

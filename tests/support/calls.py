@@ -16,6 +16,7 @@ import fastloss
 from support import pair_reference, reference
 from support.compare import DTYPES, LIMITS
 from support.extensions import EXTENSIONS
+from support.fused_step import through_fused_step
 from support.pair_variants import PAIRS, pair_inputs
 from support.variants import HEADS, Variant, head_inputs
 
@@ -92,12 +93,22 @@ def _extension(extension, dtype, features, device):
     return Prepared(extension.fused, extension.dense, extension.inputs(dtype, features=features))
 
 
-def _sparse_sgd(dtype, features, device, momentum=0.0, nesterov=False):
+def _fused_step(variant, dtype, features, device):
+    prepared = _function(variant, dtype, features, device)
+    return prepared._replace(fused=through_fused_step(prepared.fused))
+
+
+def _namesakes(name, **options):
+    kinds = getattr(fastloss.optim, f"Sparse{name}"), getattr(torch.optim, name)
+    return [partial(kind, lr=0.1, weight_decay=0.01, **options) for kind in kinds]
+
+
+def _sparse_steps(optimizers, dtype, features, device):
     """The weights after two steps on every third row."""
-    rows = torch.arange(0, 300, 3)
+    rows, (ours, theirs) = torch.arange(0, 300, 3), optimizers
 
     def stepped(kind, weight, gradient):
-        optimizer = kind([weight], 0.1, momentum, weight_decay=0.01, nesterov=nesterov)
+        optimizer = kind([weight])
         for _ in range(2):
             weight.grad = gradient
             optimizer.step()
@@ -105,14 +116,53 @@ def _sparse_sgd(dtype, features, device, momentum=0.0, nesterov=False):
 
     def fused(W, gradient):
         sparse = torch.sparse_coo_tensor(on_device, gradient, W.shape, is_coalesced=True, check_invariants=False)
-        return stepped(fastloss.optim.SparseSGD, W, sparse).float()
+        return stepped(ours, W, sparse).float()
 
     def dense(W, gradient):
-        return W.index_copy(0, rows, stepped(torch.optim.SGD, W[rows], gradient))
+        return W.index_copy(0, rows, stepped(theirs, W[rows], gradient))
 
     on_device = rows[None].to(device)
     W, gradient = (torch.randn(count, features).to(dtype) for count in (300, len(rows)))
     return Prepared(fused, dense, {"W": W, "gradient": gradient})
+
+
+def _fused_steps(optimizers, dtype, features, device):
+    """How far two steps move the weights."""
+
+    @torch.enable_grad()
+    def moved(loss, kind, x, W, labels):
+        weight = W.clone().requires_grad_()
+        optimizer = kind([weight])
+        for _ in range(2):
+            optimizer.zero_grad()
+            loss(x, weight, labels, scale=8.0).backward()
+            optimizer.step()
+        return weight.detach() - W
+
+    ours, theirs = optimizers
+    fused = partial(moved, fastloss.arcface, lambda weights: ours(weights, fuse=weights))
+    arguments = head_inputs(Variant("arcface", {}, "frozen-x frozen-W"), dtype, features=features)
+    return Prepared(fused, partial(moved, reference.arcface, theirs), arguments)
+
+
+def _optimizer_calls():
+    momentum, adamw = _namesakes("SGD", momentum=0.9), _namesakes("AdamW", eps=0.1)
+    for dtype_name in DTYPE_NAMES:
+        yield Call("sgd-momentum", partial(_sparse_steps, momentum), dtype_name, waits=True)
+        for name in ("arcface", "arcface-transposed", "arcface-large-batch", "arcface-everything", "softmax-bias"):
+            yield Call(f"{name}-fused-step", partial(_fused_step, HEADS[name]), dtype_name)
+        yield Call("adamw-fused-step", partial(_fused_steps, adamw), dtype_name, waits=True)
+    for features in (128, 256, 768):
+        yield Call("arcface-fused-step", partial(_fused_step, HEADS["arcface"]), features=features)
+    yield Call("arcface-fused-step-recomputed", partial(_fused_step, HEADS["arcface"]), workspace=1)
+    yield Call("adamw", partial(_sparse_steps, adamw), "fp32", waits=True)
+    others = {
+        "sgd": _namesakes("SGD"),
+        "nesterov": _namesakes("SGD", momentum=0.9, nesterov=True),
+        "amsgrad": _namesakes("AdamW", eps=0.1, amsgrad=True, fused=True),
+    }
+    for name, optimizers in others.items():
+        yield Call(f"{name}-fused-step", partial(_fused_steps, optimizers), waits=True)
 
 
 def _drop_in(loss, miner, dtype, features, device):
@@ -149,9 +199,6 @@ def _other_calls():
         yield Call("sparse-grad", sparse, dtype_name, waits=True)
         for name in ("arcface", "margin-logits", "circle"):
             yield Call(f"{name}-recomputed", partial(_function, (HEADS | PAIRS)[name]), dtype_name, workspace=1)
-        yield Call("sgd-momentum", partial(_sparse_sgd, momentum=0.9), dtype_name, waits=True)
-    yield Call("sgd", _sparse_sgd, "fp32", waits=True)
-    yield Call("sgd-nesterov", partial(_sparse_sgd, momentum=0.9, nesterov=True), "fp32", waits=True)
     for name in ("arcface-everything", "softmax-bias", "triplet", "proxy-anchor"):
         yield Call(f"{name}-recomputed", partial(_function, (HEADS | PAIRS)[name]), workspace=1)
     for kind, loss in [(nn.ArcFace, "arcface"), (nn.Center, "center"), (nn.Circle, "circle"), (nn.Triplet, "triplet")]:
@@ -166,7 +213,7 @@ def _other_calls():
 
 
 def every_call(widths=(WIDTH,)):
-    return [*(call for features in widths for call in _variant_calls(features)), *_other_calls()]
+    return [*(call for features in widths for call in _variant_calls(features)), *_other_calls(), *_optimizer_calls()]
 
 
 def one_dtype_each(calls):

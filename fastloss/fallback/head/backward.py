@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from fastloss.core import outputs
-from fastloss.core.plans import FIELDS, OTHERS, TOTAL, HeadPlan
-from fastloss.fallback.common import add_rows, mask_or_none, zero_rows
+from fastloss.core.plans import FIELDS, OTHERS, TOTAL, HeadPlan, RowUpdate
+from fastloss.fallback.common import add_rows, mask_or_none, on_host, zero_rows
 from fastloss.fallback.cpu import on_huge_pages
 from fastloss.fallback.head.lse import NOT_SMOOTHED, KeptTiles, OtherClasses
 from fastloss.fallback.head.targets import Batch, HeadGradients, Places, RowState
 from fastloss.fallback.head.tiles import ClassTile
+from fastloss.fallback.head.update import update_rows
 from fastloss.fallback.products import fit_range, product, times
 from fastloss.formulas import xp
 
@@ -47,10 +48,49 @@ def head_backward(
         _add_tile(others, tile, _logit_gradient(others, tile, d_rows, d_matrix), d_scaled=d_scaled, out=out)
     batch.backward(weight, d_rows=d_rows, d_scaled=d_scaled, out=out)
 
-    # With every row ignored the loss is 0, and a weight that is not finite must not reach the gradients.
-    if batch.ignored is not None and (idle := mask_or_none(batch.ignored.all())) is not None:
+    if (idle := _all_ignored(batch)) is not None:
         out.weight.masked_fill_(idle, 0.0)
         out.bias.masked_fill_(idle, 0.0)
+
+
+def head_update(
+    plan: HeadPlan,
+    update: RowUpdate,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    classes: Tensor | None,
+    d_rows: Tensor,
+    places: Tensor,
+    state: Tensor,
+    *kept: Tensor,
+) -> None:
+    """Step the classes in use by the gradient that `head_backward` would give them, while each tile is in the cache."""
+    batch = Batch(plan, x, Places._make(places), RowState._make(state))
+    d_rows, idle = zero_rows(d_rows.T, batch.ignored).T, _all_ignored(batch)
+    others = OtherClasses(batch, weight, bias=bias, classes=classes, kept=KeptTiles._make(kept))
+    terms = batch.gradients(weight, d_rows=d_rows, d_scaled=torch.zeros_like(others.scaled)).weight
+    for tile in others.tiles(find_norms=False):
+        matrix, by_row = _logit_gradient(others, tile, d_rows, None)
+        dw = torch.empty_like(tile.weight)
+        _weight_gradient(tile, matrix, others.scaled * by_row, out=dw)
+        dw = dw.reshape(-1, *weight.shape[1:])
+        _add_targets(dw if idle is None else dw.masked_fill_(idle, 0.0), batch.places.slot - tile.span.start, terms)
+        update_rows(update, dw, rows=None if classes is None else classes[tile.span], first=tile.span.start)
+
+
+def _all_ignored(batch: Batch) -> Tensor | None:
+    """Then the loss is 0, and a weight that is not finite must not reach the gradients."""
+    return None if batch.ignored is None else mask_or_none(batch.ignored.all())
+
+
+def _add_targets(dw: Tensor, slots: Tensor, terms: Tensor) -> None:
+    """Those whose slot is one of this tile's."""
+    inside = (slots >= 0) & (slots < len(dw))
+    if on_host(dw):
+        add_rows(dw, slots[inside], terms[inside])
+    else:
+        add_rows(dw, slots.clamp(0, len(dw) - 1), zero_rows(terms, ~inside))
 
 
 class _LogitGradient(NamedTuple):

@@ -106,7 +106,18 @@ class Batch:
 
     def backward(self, weight: Tensor, *, d_rows: Tensor, d_scaled: Tensor, out: HeadGradients) -> None:
         """Add the targets' terms to the other classes'. `d_scaled` is their gradient of `scaled()`."""
-        plan, places, state = self.plan, self.places, self.state
+        plan, terms = self.plan, self.gradients(weight, d_rows=d_rows, d_scaled=d_scaled)
+        if plan.need_x:
+            out.x[:], out.scale[:] = zero_rows(terms.x, self.ignored), zero_rows(terms.scale, self.ignored)
+        destination = self.places.slot.clamp(min=0) if plan.compact else self._rows
+        if plan.need_weight:
+            add_rows(out.weight, destination, terms.weight)
+        if plan.need_bias:
+            add_rows(out.bias, destination, terms.bias)
+
+    def gradients(self, weight: Tensor, *, d_rows: Tensor, d_scaled: Tensor) -> HeadGradients:
+        """Each row's own, and what it adds to those of its target's weight and bias."""
+        plan, state = self.plan, self.state
         w = zero_rows(self._at_center(self._of_targets(weight)), self.no_target)
         d_rows = zero_rows(d_rows.T, self.no_target).T
         dx, dw, d_scale = row_gradients(
@@ -121,17 +132,11 @@ class Batch:
             normalize_x=plan.normalize_x,
             normalize_weight=plan.normalize_weight,
         )
-        if plan.need_x:
-            out.x[:], out.scale[:] = zero_rows(dx, self.ignored), zero_rows(d_scale[:, 0], self.ignored)
-        destination = places.slot.clamp(min=0) if plan.compact else self._rows
-        if plan.need_weight:
-            dw = zero_rows(dw, self.no_target)
-            if weight.ndim == 3:
-                nearest = places.center[:, None] == torch.arange(weight.shape[1], device=dw.device)
-                dw = dw[:, None] * nearest[..., None]
-            add_rows(out.weight, destination, dw)
-        if plan.need_bias:
-            add_rows(out.bias, destination, d_rows[BIAS])
+        dw = zero_rows(dw, self.no_target)
+        if weight.ndim == 3:
+            nearest = self.places.center[:, None] == torch.arange(weight.shape[1], device=dw.device)
+            dw = dw[:, None] * nearest[..., None]
+        return HeadGradients(x=dx, weight=dw, bias=d_rows[BIAS], scale=d_scale[:, 0])
 
 
 def _slots(rows: Tensor, classes: Tensor) -> Tensor:

@@ -1,5 +1,8 @@
 """out[rows[i]] += values[i] without atomics: the first entry of each row adds them all, in order."""
 
+from typing import Any, NamedTuple
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -7,6 +10,7 @@ from torch import Tensor
 from fastloss.kernels.common.arguments import Vector, Weights, as_vector, as_weights, launch_options, weight_at
 from fastloss.kernels.common.rows import row_width
 
+_SCAN = 512
 _LAUNCH = launch_options(warps=4, fuse_multiply_adds=False)
 
 
@@ -86,6 +90,50 @@ def scatter_add(
         count=rows.shape[0],
         D=features,
         FEATURES=row_width(features),
-        SCAN=512,
+        SCAN=_SCAN,
         **_LAUNCH,
     )
+
+
+class SummedRows(NamedTuple):
+    """What `scatter_add` would add, for a kernel that adds it itself."""
+
+    entries: Any  # for each row, where its sum is in `values`, or -1
+    values: Any
+
+
+@triton.jit(do_not_specialize=["rows", "count"])
+def sum_repeats_kernel(
+    rows: tl.tensor, summed: SummedRows, count: tl.tensor, D: tl.constexpr, FEATURES: tl.constexpr, SCAN: tl.constexpr
+) -> None:
+    first = tl.program_id(0)
+    row = tl.load(rows + first)
+    if row < 0:
+        return
+    if _next_match(rows, row, first * 0, count, SCAN) != first:
+        return
+    features = tl.arange(0, FEATURES)
+    entry, total = first, tl.zeros([FEATURES], tl.float32)
+    while entry < count:
+        total += tl.load(summed.values + entry.to(tl.int64) * D + features, features < D, 0.0)
+        entry = _next_match(rows, row, entry + 1, count, SCAN)
+    tl.debug_barrier()  # several warps may have loaded what one of them stores
+    tl.store(summed.values + first.to(tl.int64) * D + features, total, features < D)
+    tl.store(summed.entries + row, first)
+
+
+def sum_repeats(rows: Tensor, values: Tensor, *, count: int) -> SummedRows:
+    """Overwrites the [N, D] values. The rows are below `count`; negative ones are skipped."""
+    summed, features = SummedRows(rows.new_full((count,), -1, dtype=torch.int32), values), values.shape[1]
+    sum_repeats_kernel[(len(rows),)](
+        rows=rows, summed=summed, count=len(rows), D=features, FEATURES=row_width(features), SCAN=_SCAN, **_LAUNCH
+    )
+    return summed
+
+
+@triton.jit
+def load_summed(
+    summed: SummedRows, rows: tl.tensor, features: tl.tensor, valid: tl.tensor, D: tl.constexpr
+) -> tl.tensor:
+    entries = tl.load(summed.entries + rows, valid, -1).to(tl.int64)
+    return tl.load(summed.values + entries * D + features, (entries >= 0) & (features < D), 0.0)

@@ -49,6 +49,11 @@ def above(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def add_scaled(a: tl.tensor, b: tl.tensor, factor: tl.tensor) -> tl.tensor:
+    return a + factor * b
+
+
+@triton.jit
 def sigmoid(z: tl.tensor) -> tl.tensor:
     small = tl.exp(-tl.abs(z))
     return tl.where(z > 0.0, 1.0, small) / (1.0 + small)

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from fastloss.core.plans import BIAS, FIELDS, OTHERS, TOTAL, HeadPlan
-from fastloss.kernels.common.scatter import scatter_add
+from fastloss.core.plans import BIAS, FIELDS, OTHERS, TOTAL, HeadPlan, RowUpdate
+from fastloss.kernels.common.scatter import scatter_add, sum_repeats
 from fastloss.kernels.gemm.partials import allocate_partials, multiply_into_partials
 from fastloss.kernels.head import buffers
 from fastloss.kernels.head.buffers import ClassOperands, Inputs, Kept
 from fastloss.kernels.head.dbias import sum_dbias
 from fastloss.kernels.head.dw import multiply_dw
+from fastloss.kernels.head.dw_update import update_chunk
 from fastloss.kernels.head.dx import finish_rows
 from fastloss.kernels.head.gradient import RowWeights, row_peaks, store_given_gradient, weigh_x
 from fastloss.kernels.head.lse import Smoothing, multiply_logits
@@ -137,3 +138,29 @@ def head_backward(
             bias_values=bias_terms,
             bias_out=d_bias if plan.need_bias else None,
         )
+
+
+def head_update(
+    plan: HeadPlan,
+    update: RowUpdate,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    classes: Tensor | None,
+    d_rows: Tensor,
+    *saved: Tensor,
+) -> None:
+    """Step the classes in use by the gradient that `head_backward` would give them. The plan needs no other."""
+    inputs, (kept, operands) = Inputs.of(x, weight, bias, classes), buffers.unpack(saved)
+    weights, smoothing = _row_weights(plan, inputs, kept, d_rows, None)
+    weighted = weigh_x(x, kept, weights)
+    d_target = finish_rows(plan, inputs, kept, upstream=d_rows, weights=weights)
+    assert d_target is not None
+    rows = kept.places[SLOT.value]
+    if inputs.centers > 1:  # a negative slot stays so
+        rows = kept.places[CENTER.value].add(rows, alpha=inputs.centers)
+    targets = sum_repeats(rows, d_target, count=inputs.count * inputs.centers)
+    for chunk, gradient in _gradient_chunks(
+        plan, inputs, kept, operands, weights=weights, smoothing=smoothing, d_matrix=None
+    ):
+        update_chunk(plan, update, chunk, gradient=gradient, weighted=weighted, targets=targets)

@@ -98,6 +98,11 @@ def dw_kernel(
             tl.store(stored, whole.to(stored.dtype.element_ty), within)
 
 
+def sums_in_runs(weighted: WeightedX) -> bool:
+    planes, batch, _ = weighted.operand.shape
+    return planes > 1 and batch > RUN.value
+
+
 def dw_tile(like: Tensor, features: int, *, whole_rows: bool, in_runs: bool) -> Tile:
     tiles = tiles_for(like)
     if in_runs:
@@ -116,8 +121,7 @@ def multiply_dw(
     classes: Tensor | None,
 ) -> None:
     """Store the chunk's rows in `d_weight`: in order, or at `classes`. The gradient's operand is [classes x K, B]."""
-    (planes, batch, _), count, features = weighted.operand.shape, chunk.operands.forward.shape[1], d_weight.shape[-1]
-    in_runs = planes > 1 and batch > RUN.value
+    count, features, in_runs = chunk.operands.forward.shape[1], d_weight.shape[-1], sums_in_runs(weighted)
     tile = dw_tile(d_weight, features, whole_rows=normalize, in_runs=in_runs)
     dw_kernel[(ceil_div(count, tile.rows) * (1 if normalize else ceil_div(features, tile.columns)),)](
         factor=weighted.factor,
@@ -128,7 +132,7 @@ def multiply_dw(
             units=as_planes(chunk.backward_operand) if normalize else None,
             inverse_norms=chunk.operands.inverse_norms,
         ),
-        batch=batch,
+        batch=weighted.operand.shape[1],
         count=count,
         D=features,
         FEATURES=row_width(features),

@@ -92,10 +92,10 @@ def finish_rows(
     *,
     upstream: Tensor,
     weights: RowWeights,
-    partials: Tensor | None,
-    class_sum: Tensor | None,
-    dx: Tensor,
-    d_scale: Tensor,
+    partials: Tensor | None = None,
+    class_sum: Tensor | None = None,
+    dx: Tensor | None = None,
+    d_scale: Tensor | None = None,
 ) -> Tensor | None:
     """Fill dx and d_scale. Returns the targets' [B, D] terms if the weight needs a gradient."""
     batch, features = inputs.x.shape

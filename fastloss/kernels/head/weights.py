@@ -109,6 +109,21 @@ class Chunk(NamedTuple):
         whole = tensor.shape[dim] == self.count * centers
         return tensor if whole else tensor.narrow(dim, self.first * centers, self.count * centers)
 
+    def part(self, start: int, most: int) -> "Chunk":
+        """Up to `most` of its classes."""
+        own, operands = slice(start, min(start + most, self.count)), self.operands
+        centers = operands.forward.shape[1] // self.count
+        rows = slice(own.start * centers, own.stop * centers)
+        operands = operands._replace(
+            forward=operands.forward[:, rows],
+            backward=operands.backward[:, rows],
+            inverse_norms=operands.inverse_norms[rows],
+            biases=operands.biases[own],
+        )
+        return Chunk(
+            self.first + start, own.stop - start, None if self.classes is None else self.classes[own], operands
+        )
+
 
 def prepare_weights(plan: HeadPlan, inputs: Inputs, chunk: Chunk) -> None:
     weight, bias, out = inputs.weight, inputs.bias, chunk.operands
@@ -145,12 +160,8 @@ def prepared_chunks(plan: HeadPlan, inputs: Inputs, precision: Precision) -> Ite
     size = schedule(plan, inputs.x, inputs.count, inputs.centers, precision).chunk
     buffers = allocate_class_operands(plan, inputs.x, precision, size, inputs.centers)
     for first in range(0, inputs.count, size):
-        count = min(size, inputs.count - first)
-        rows, classes = count * inputs.centers, None if inputs.classes is None else inputs.classes[first : first + size]
-        if count < size:
-            buffers = buffers._replace(
-                forward=buffers.forward[:, :rows], backward=buffers.backward[:, :rows], biases=buffers.biases[:count]
-            )
-        chunk = Chunk(first, count, classes, buffers)
+        chunk = Chunk(first, size, None if inputs.classes is None else inputs.classes[first : first + size], buffers)
+        if first + size > inputs.count:
+            chunk = chunk.part(0, inputs.count - first)
         prepare_weights(plan, inputs, chunk)
         yield chunk
