@@ -35,12 +35,20 @@ _SIZES = (512, 768)
 
 
 class Step(NamedTuple):
-    phases: list[Callable[[], None]]  # forward and backward
+    phases: list[Callable[[], None]]  # forward, backward and any optimizer's step
     inputs: list[Tensor]
 
     def __call__(self) -> None:
         for phase in self.phases:
             phase()
+
+
+def _fused(name: str, W: Tensor) -> tuple[torch.optim.Optimizer, list[Tensor]]:
+    """An optimizer that is past its first step, and its state."""
+    options, keys = ({"momentum": 0.9}, ["momentum_buffer"]) if name == "SGD" else ({}, ["exp_avg", "exp_avg_sq"])
+    optimizer = getattr(fastloss.optim, f"Sparse{name}")([W], weight_decay=5e-4, fuse=[W], **options)
+    optimizer.state[W] = {key: torch.zeros_like(W) for key in keys}
+    return optimizer, list(optimizer.state[W].values())
 
 
 class Case(NamedTuple):
@@ -55,6 +63,7 @@ class Case(NamedTuple):
     transposed: bool = False
     label_smoothing: float = 0.0
     learned_scale: bool = False
+    optimizer: str = ""  # with `fuse=`
     workspace: int | None = None
 
     @property
@@ -94,11 +103,17 @@ class Case(NamedTuple):
                 losses.append(loss())
 
         def backward() -> None:
-            torch.autograd.grad(losses.pop(), leaves)
+            losses.pop().backward()
 
+        def clear() -> None:
+            for leaf in leaves:
+                leaf.grad = None
+
+        optimizer, states = _fused(self.optimizer, leaves[1]) if self.optimizer else (None, [])
+        phases = [forward, backward, *([optimizer.step] if optimizer else []), clear]
         fastloss.set_workspace_limit(self.workspace)
         with fastloss.use_backend("triton"), patch("fastloss.sampling.sample_classes", lambda *_, **__: sampled):
-            yield Step([forward, backward], leaves)
+            yield Step(phases, leaves + states)
         fastloss.set_workspace_limit(None)
 
 
@@ -107,6 +122,11 @@ SUITES = {
         f"B {batch:,}, {dtype}": Case(batch=batch, classes=classes, dtype=dtype)
         for batch, classes in ((512, 1_000_000), (4096, 51_000))
         for dtype in ("bf16", "fp16", "fp32")
+    },
+    "counted_steps": {
+        **{optimizer: Case(optimizer=optimizer) for optimizer in ("SGD", "AdamW")},
+        **{f"SGD, {dtype}": Case(dtype=dtype, optimizer="SGD") for dtype in ("fp16", "fp32")},
+        "SGD, rate 0.2": Case(classes=200_000, one_class_in=5, optimizer="SGD"),
     },
     "counted_heads": {
         **{f"B 1,024, {dtype}": Case(batch=1024, dtype=dtype) for dtype in ("bf16", "fp16")},

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import fastloss
-from benchmarks import contenders, gpu_features, gpu_timings, steps, witness
+from benchmarks import contenders, gpu_features, gpu_optimizers, gpu_timings, steps, witness
 from benchmarks.cells import PAIRS, Cell
 from fastloss import sampling
 from fastloss.kernels.gemm.loop import RUN
@@ -101,6 +101,11 @@ def _checks(toy: bool, device: torch.device) -> dict[str, Case]:
         **{f"graph {name}": partial(gpu_features.captured_graph, name, device) for name in gpu_features.MODULES},
         **{f"torch.compile {name}": partial(gpu_features.compiled, name, device) for name in ("arcface", "circle")},
         "GradScaler": partial(gpu_features.grad_scaler, device),
+        **{
+            f"fuse {check.__name__}, {kind}": partial(check, kind, device)
+            for check in (gpu_optimizers.graph, gpu_optimizers.grad_scaler, gpu_optimizers.compiled)
+            for kind in gpu_optimizers.OPTIONS
+        },
         "TF32": partial(gpu_features.tf32, device),
         **{
             f"bad label {loss}": partial(gpu_features.bad_label, loss, device)
@@ -149,21 +154,21 @@ TUNED = [
 
 def cases(toy: bool) -> dict[str, Case]:
     """By name, the most important first."""
-    device = torch.device("cpu" if toy else "cuda")
+    device, rounds = torch.device("cpu" if toy else "cuda"), 1 if toy else 3
 
     def sized(case: Cell | steps.Training) -> Cell | steps.Training:
         return case._replace(batch=24, classes=case.classes and 300) if toy else case
 
     def timings(cells: list[Cell]) -> dict[str, Case]:
         cells = [sized(cell)._replace(group=min(cell.group, 12)) if toy else cell for cell in cells]
-        return {f"time {c.loss}, {c.shape}": partial(gpu_timings.timed, c, device, 1 if toy else 3) for c in cells}
+        return {f"time {c.loss}, {c.shape}": partial(gpu_timings.timed, c, device, rounds) for c in cells}
 
     found = {f"check {name}": case for name, case in _checks(toy, device).items()}
     found["offsets past 2^31"] = partial(_offsets, *((300, 24) if toy else (4_200_000, 512)), 512, device)
     heads = _head_cells()
     found |= timings(heads[:2])
     for training in map(sized, steps.ON_GPU):
-        found[f"time step, {training.shape}"] = partial(gpu_timings.timed_step, training, device)
+        found[f"time step, {training.shape}"] = partial(gpu_timings.timed_step, training, device, rounds)
     found |= timings(heads[2:] + _pair_cells())
     for role, cell in TUNED:
         alone = sized(cell)._replace(without=("pml",))

@@ -37,9 +37,13 @@ def _step_error(way: str, case: steps.Training, device: torch.device) -> float:
     ids = trainer.head.sampled_classes(trainer.labels)
     before = trainer.head.weight.detach()[ids].requires_grad_()
     trainer.step()
-    gradient = trainer.optimizer.state[trainer.head.weight]["momentum_buffer"][ids]
+    state = trainer.optimizer.state[trainer.head.weight]
+    if case.optimizer == "SGD":
+        gradient = state["momentum_buffer"][ids]
+    else:
+        gradient = state["exp_avg"][ids] / (1 - trainer.optimizer.defaults["betas"][0])
     after, x, slots = trainer.head.weight.detach()[ids], trainer.x, torch.searchsorted(ids, trainer.labels)
-    del trainer  # makes room for the witness
+    del trainer, state  # makes room for the witness
 
     wide = [tensor.detach().double().requires_grad_() for tensor in (x, before)]
     with fastloss.use_backend("torch"):
@@ -51,9 +55,9 @@ def _step_error(way: str, case: steps.Training, device: torch.device) -> float:
     return error
 
 
-def timed_step(case: steps.Training, device: torch.device) -> dict:
+def timed_step(case: steps.Training, device: torch.device, rounds: int) -> dict:
     error = max(_step_error(way, case, device) for way in case.ways if way in steps.OURS)
-    row = steps.measured(case, device, rounds=1) | {"error": error}
+    row = steps.measured(case, device, rounds) | {"error": error}
     return row | {"summary": _summary(row, steps.speed_up(row))}
 
 

@@ -9,6 +9,7 @@ import json
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from zipfile import ZipFile
 
@@ -72,7 +73,7 @@ def _running_on(backend: str, device: torch.device) -> Iterator[str]:
             raise RuntimeError("no compiled product ran; is TRITON_INTERPRET set?")
 
 
-def with_arcface(folder: Path, *, backend: str, dtype: str, steps: int) -> dict:
+def with_arcface(folder: Path, *, backend: str, dtype: str, fuse: bool, steps: int) -> dict:
     """Only the loss is under autocast."""
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     images, labels = (tensor.to(device) for tensor in training_set(folder))
@@ -80,11 +81,13 @@ def with_arcface(folder: Path, *, backend: str, dtype: str, steps: int) -> dict:
     network = train.make_network(_FEATURES).to(device)
     head = fastloss.nn.ArcFace(int(labels.max()) + 1, _FEATURES, device=device)
     head.forward = torch.autocast(device.type, DTYPES[dtype], dtype != "fp32")(head.forward)
+    fused_adam = partial(fastloss.optim.SparseAdamW, weight_decay=0.0, fuse=[head.weight])
     with _running_on(backend, device) as ran_on:
-        curve = list(tqdm(train.fit(network, head, images, labels, steps), "arcface", steps))
+        losses = train.fit(network, head, images, labels, steps, fused_adam if fuse else torch.optim.Adam)
+        curve = list(tqdm(losses, "arcface", steps))
     return {
         "loss": "arcface",
-        "run": {"backend": backend, "dtype": dtype},
+        "run": {"backend": backend, "dtype": dtype, "fuse": fuse},
         "ran_on": ran_on,
         "first_and_last_loss": [round(curve[0], 2), round(curve[-1], 2)],
         "error": round(one_shot_error(network, folder), 4),
@@ -96,6 +99,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path, metavar="DIR")
     parser.add_argument("--backend", choices=("torch", "triton"))
     parser.add_argument("--dtype", choices=DTYPES, default="bf16", help="with --backend: of autocast")
+    parser.add_argument("--fuse", action="store_true", help="with --backend: fuse the optimizer into the head")
     parser.add_argument("--steps", type=int, help="with --backend: try this many, and save nothing")
     options, path = parser.parse_args(), RESULTS / "training.json"
     if options.backend is None:
@@ -104,7 +108,9 @@ def main() -> None:
             print(row, flush=True)
             rows.append(row)
     else:
-        row = with_arcface(options.folder, backend=options.backend, dtype=options.dtype, steps=options.steps or 300)
+        row = with_arcface(
+            options.folder, backend=options.backend, dtype=options.dtype, fuse=options.fuse, steps=options.steps or 300
+        )
         print(row)
         suite = "omniglot_arcface"
         earlier = json.loads(path.read_text()).get(suite, {"rows": []})["rows"]

@@ -15,7 +15,7 @@ from benchmarks.run import RESULTS, save, setting
 from fastloss import measure
 from support.builds import warming_up
 
-CASES = ("B 512, bf16", "B 512, fp16", "B 4,096, fp32", "circle, B 1,024")
+CASES = ("B 512, bf16", "B 512, fp16", "SGD", "circle, B 1,024")
 CPU = torch.device("cpu")
 
 

@@ -79,12 +79,15 @@ def _named(rows: list[dict]) -> str:
     return "; ".join(f"{row['loss']} at {row['shape']}" for row in rows) or "none"
 
 
-def _checks(cells: list[dict], release: list[dict]) -> str:
+def _checks(cells: list[dict], release: list[dict], steps: list[dict]) -> str:
     long = [row for row in cells if row["cell"]["dtype"] == "fp32" and row["ms"]["function"] > 10]
     lines = [f"Slower than an eager peer, of {len(long)} fp32 calls over 10 ms: {_named(_slower_than_eager(long))}."]
     if release:
         slower = [row for row in release if row["ms"]["now"] > 1.1 * row["ms"]["released"]]
         lines.append(f"Over 10% slower than in 0.1.0, of {len(release)} large calls: {_named(slower)}.")
+    if full := [row for row in steps if "dense" in row["ms"]]:
+        slower = [row for row in full if row["ms"]["fuse"] >= row["ms"]["dense"]]
+        lines.append(f"No faster with `fuse=` than without, of {len(full)} whole steps: {_named(slower)}.")
     return "\n".join(f"- {line}" for line in lines)
 
 
@@ -158,9 +161,15 @@ def blocks() -> dict[str, str]:
         ([row["loss"], row["shape"], _ms(row, "now"), _ms(row, "released")] for row in rows["release"]),
     )
     found["omniglot_arcface"] = table(
-        ["The loss ran on", "Autocast", "First loss", "Last loss", "Error"],
+        ["The loss ran on", "Autocast", "`fuse=`", "First loss", "Last loss", "Error"],
         (
-            [row["ran_on"], row["run"]["dtype"], *row["first_and_last_loss"], f"{row['error']:.1%}"]
+            [
+                row["ran_on"],
+                row["run"]["dtype"],
+                "yes" if row["run"]["fuse"] else "no",
+                *row["first_and_last_loss"],
+                f"{row['error']:.1%}",
+            ]
             for row in rows["omniglot_arcface"]
         ),
     )
@@ -180,7 +189,7 @@ def blocks() -> dict[str, str]:
     )
     named = {(row["loss"], row["shape"]): row for cells in rows.values() for row in cells if "cell" in row}
     found["tally"] = _tally(list(named.values()))
-    found["checks"] = _checks(list(named.values()), rows["release"])
+    found["checks"] = _checks(list(named.values()), rows["release"], rows["steps"])
     peers, headlines = ("compiled", "eager", "pml"), map(named.get, _HEADLINES)
     found["headlines"] = table(
         ["Loss", "Shape", "ms", *(f"Against {_NAMES[name]}" for name in peers)],

@@ -14,9 +14,9 @@ from benchmarks.baselines import partial_fc
 from fastloss import measure, plain, sampling
 from fastloss.dropin import insightface
 
-OURS = ("sparse_grad", "dense")
-_OPTIONS = {"SGD": {"lr": 0.1, "momentum": 0.9}}
-_STATES = {"SGD": 1}  # tensors the size of the weights
+OURS = ("fuse", "sparse_grad", "dense")
+_OPTIONS = {"SGD": {"lr": 0.1, "momentum": 0.9}, "AdamW": {"lr": 1e-3}}
+_STATES = {"SGD": 1, "AdamW": 2}  # tensors the size of the weights
 _TOGETHER_BYTES = 8 * 2**30
 
 
@@ -39,16 +39,18 @@ class Training(NamedTuple):
         return (1 + _STATES[self.optimizer]) * 4 * self.classes * self.features
 
 
-_FULL = ("dense", "compiled")
-_SAMPLED = ("sparse_grad", "compiled", "Partial FC")
+_FULL = ("fuse", "dense", "compiled")
+_SAMPLED = ("fuse", "sparse_grad", "compiled", "Partial FC")
 ON_CPU = [
     Training(360_232, 512, 1.0, _FULL),
-    Training(360_232, 128, 0.1, _SAMPLED),
+    Training(85_742, 128, 1.0, _FULL, "AdamW"),
+    *(Training(360_232, 128, 0.1, _SAMPLED, optimizer) for optimizer in _OPTIONS),
 ]
 ON_GPU = [
-    Training(1_000_000, 512, 1.0, _FULL, dtype="bf16"),
-    Training(2_059_906, 512, 0.2, _SAMPLED, dtype="bf16"),
-    Training(10_000_000, 512, 0.1, ("sparse_grad",), dtype="bf16"),
+    *(Training(1_000_000, 512, 1.0, _FULL, optimizer, "bf16") for optimizer in _OPTIONS),
+    *(Training(2_059_906, 512, 0.2, _SAMPLED, optimizer, "bf16") for optimizer in _OPTIONS),
+    Training(1_000_000, 512, 1.0, _FULL),
+    Training(10_000_000, 512, 0.1, ("fuse",), dtype="bf16"),
 ]
 
 
@@ -73,7 +75,7 @@ def _head(way: str, case: Training) -> torch.nn.Module:
         return partial_fc.PartialFC(case.classes, case.features, case.rate, angle=0.5, margin=0.0)
     if way == "drop-in":
         return insightface.PartialFC_V2(insightface.ArcFace(), case.features, case.classes, case.rate)
-    sparse = way != "dense" and case.rate < 1
+    sparse = way == "sparse_grad" and case.rate < 1
     return fastloss.nn.ArcFace(case.classes, case.features, sample_rate=case.rate, sparse_grad=sparse)
 
 
@@ -84,9 +86,9 @@ def build(way: str, case: Training, device: torch.device, weight_decay: float = 
         x = torch.randn(case.batch, case.features, requires_grad=True)
         labels = torch.randint(case.classes, (case.batch,))
         head = _head(way, case)
-    if way == "sparse_grad":
-        kind = getattr(fastloss.optim, f"Sparse{case.optimizer}")
-        optimizer = kind(head.parameters(), **_OPTIONS[case.optimizer], weight_decay=weight_decay)
+    if way in ("fuse", "sparse_grad"):
+        kind, fuse = getattr(fastloss.optim, f"Sparse{case.optimizer}"), [head.weight] if way == "fuse" else []
+        optimizer = kind(head.parameters(), **_OPTIONS[case.optimizer], weight_decay=weight_decay, fuse=fuse)
     else:
         optimizer = torch_optimizer(case, head.parameters(), weight_decay)
     update = partial(head.step, optimizer) if way == "compiled" else optimizer.step
@@ -102,7 +104,7 @@ def build(way: str, case: Training, device: torch.device, weight_decay: float = 
     return Trainer(step, head, optimizer, x, labels)
 
 
-def measured(case: Training, device: torch.device, rounds: int = 2) -> dict:
+def measured(case: Training, device: torch.device, rounds: int = 1) -> dict:
     """The ways take turns where they fit in memory together. The peak counts the weights and the optimizer's state."""
     torch.compiler.reset()
     row: dict = {"loss": "arcface step", "shape": case.shape, "ms": {}, "peak_mib": {}}

@@ -1,7 +1,7 @@
 """Train a small network with any fastloss loss, and draw its loss curve and its held-out cosines."""
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -86,10 +86,17 @@ def batches(labels: Tensor) -> Iterator[Tensor]:
         yield torch.cat([group[torch.randperm(len(group))[:each]] for group in chosen])
 
 
-def fit(network: nn.Module, loss: nn.Module, images: Tensor, labels: Tensor, steps: int) -> Iterator[float]:
+def fit(
+    network: nn.Module,
+    loss: nn.Module,
+    images: Tensor,
+    labels: Tensor,
+    steps: int,
+    make_optimizer: Callable[..., torch.optim.Optimizer] = torch.optim.Adam,
+) -> Iterator[float]:
     """Yields each step's loss."""
     network(images[:2])  # sizes the lazy layer
-    optimizer = torch.optim.Adam([*network.parameters(), *loss.parameters()], 3e-3)
+    optimizer = make_optimizer([*network.parameters(), *loss.parameters()], 3e-3)
     for _, rows in zip(range(steps), batches(labels.cpu()), strict=False):
         value = loss(network(images[rows]), labels[rows])
         optimizer.zero_grad()

@@ -105,13 +105,14 @@ def test_a_benchmark_row():
     assert steps.sampler(1000, 100, CPU)["ms"]["plain"] > 0
 
 
+@pytest.mark.parametrize("optimizer", ["SGD", "AdamW"])
 @pytest.mark.parametrize("rate", [1.0, 0.5])
-def test_each_way_takes_the_same_steps(rate, monkeypatch):
+def test_each_way_takes_the_same_steps(rate, optimizer, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     ids, weights = torch.arange(0, 40, round(1 / rate)), torch.rand(40, 8) - 0.5
     monkeypatch.setattr(steps.partial_fc, "sample", lambda *_: ids)
     monkeypatch.setattr(sampling, "sample_classes", lambda *_: ids)
-    case, found = steps.Training(40, 6, rate, (), features=8), {}
+    case, found = steps.Training(40, 6, rate, (), optimizer, features=8), {}
     for way in (*steps.OURS, "compiled", "drop-in", "Partial FC"):
         trainer = steps.build(way, case, CPU, weight_decay=0.0)
         rows = getattr(trainer.head, "all_rows", trainer.head.weight).data.copy_(weights)
