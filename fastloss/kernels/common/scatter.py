@@ -98,8 +98,8 @@ def scatter_add(
 class SummedRows(NamedTuple):
     """What `scatter_add` would add, for a kernel that adds it itself."""
 
-    entries: Any  # for each row, where its sum is in `values`, or -1
-    values: Any
+    entries: Any  # for each row, where it is in `sums`, or -1
+    sums: Any
 
 
 @triton.jit(do_not_specialize=["rows", "count"])
@@ -115,10 +115,10 @@ def sum_repeats_kernel(
     features = tl.arange(0, FEATURES)
     entry, total = first, tl.zeros([FEATURES], tl.float32)
     while entry < count:
-        total += tl.load(summed.values + entry.to(tl.int64) * D + features, features < D, 0.0)
+        total += tl.load(summed.sums + entry.to(tl.int64) * D + features, features < D, 0.0)
         entry = _next_match(rows, row, entry + 1, count, SCAN)
     tl.debug_barrier()  # several warps may have loaded what one of them stores
-    tl.store(summed.values + first.to(tl.int64) * D + features, total, features < D)
+    tl.store(summed.sums + first.to(tl.int64) * D + features, total, features < D)
     tl.store(summed.entries + row, first)
 
 
@@ -136,4 +136,4 @@ def load_summed(
     summed: SummedRows, rows: tl.tensor, features: tl.tensor, valid: tl.tensor, D: tl.constexpr
 ) -> tl.tensor:
     entries = tl.load(summed.entries + rows, valid, -1).to(tl.int64)
-    return tl.load(summed.values + entries * D + features, (entries >= 0) & (features < D), 0.0)
+    return tl.load(summed.sums + entries * D + features, (entries >= 0) & (features < D), 0.0)
