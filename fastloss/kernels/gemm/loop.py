@@ -104,6 +104,14 @@ class Window(NamedTuple):
 
 
 @triton.jit
+def zero_block(GEMM: tl.constexpr) -> tl.tensor:
+    # Triton 3.6 takes a constant's field into a shape only by way of a name.
+    ROWS: tl.constexpr = GEMM.rows
+    COLUMNS: tl.constexpr = GEMM.columns
+    return tl.zeros([ROWS, COLUMNS], tl.float32)
+
+
+@triton.jit
 def _run(
     left: tl.tuple, right: tl.tuple, window: Window, start: tl.tensor, stop: tl.tensor, GEMM: tl.constexpr
 ) -> tl.tensor:
@@ -112,7 +120,7 @@ def _run(
     DEPTH: tl.constexpr = GEMM.depth
     DESCRIBED: tl.constexpr = GEMM.described
     SPLIT: tl.constexpr = GEMM.left_planes > 1
-    sums = tl.zeros([ROWS, COLUMNS], tl.float32)
+    sums = zero_block(GEMM)
     # The small terms go first, left low by right high and then left whole by right low, while the sums are small too.
     phase, position = 0 if SPLIT else 2, start
     for _ in range(tl.cdiv(stop - start, DEPTH) * (3 if SPLIT else 1)):
@@ -145,7 +153,7 @@ def product(
     """A block of left @ right in float32, summed over the depth from `start`, a multiple of the step, to `stop`."""
     start, stop = tl.cast(start, tl.int32), tl.cast(stop, tl.int32)
     if GEMM.in_runs:
-        sums = tl.zeros([GEMM.rows, GEMM.columns], tl.float32)
+        sums = zero_block(GEMM)
         for first in range(start, stop, RUN):
             sums += _run(left, right, window, first, tl.minimum(first + RUN, stop), GEMM)
     else:

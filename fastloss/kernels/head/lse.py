@@ -16,7 +16,7 @@ from fastloss.core.plans import HeadPlan
 from fastloss.formulas import geometry
 from fastloss.kernels.common.arguments import Constant, Matrix, as_matrix, ceil_div, field
 from fastloss.kernels.common.lowering import lowered, read_numbers
-from fastloss.kernels.gemm.loop import Window, gemm_arguments, product
+from fastloss.kernels.gemm.loop import Window, gemm_arguments, product, zero_block
 from fastloss.kernels.gemm.operands import Planes, as_planes, headroom, store_planes
 from fastloss.kernels.gemm.tiles import fitted
 from fastloss.kernels.head.buffers import Inputs, Kept, kept_precision, lse_tile
@@ -86,8 +86,7 @@ def lse_kernel(
     row, tile = tl.program_id(0) % row_blocks * GEMM.rows, tl.program_id(0) // row_blocks
     column = tile * GEMM.columns
 
-    logits = tl.zeros([GEMM.rows, GEMM.columns], tl.float32)
-    winner = tl.zeros([GEMM.rows, GEMM.columns], tl.int32)
+    logits, winner = zero_block(GEMM), zero_block(GEMM).to(tl.int32)
     for k in range(CENTERS):
         window = Window(row=row, column=column, rows=batch, columns=count, depth=WIDTH, right_offset=k * WIDTH)
         dots = product(left, right, window, 0, WIDTH, GEMM)

@@ -49,7 +49,7 @@ def distances_kernel(
     # Each round settles one near pair in every row that has one.
     near = tl.min(tl.where(squared < 0.0, columns[None, :], count), 1)
     while tl.min(near) < count:
-        sums = tl.zeros([GEMM.rows, STEP], tl.float32)
+        sums = tl.zeros([rows.shape[0], STEP], tl.float32)
         for start in range(0, WIDTH, STEP):
             features, wanted = start + tl.arange(0, STEP)[None, :], (near < count)[:, None]
             difference = tl.load(anchors.rows + rows.to(tl.int64)[:, None] * WIDTH + features, wanted, 0.0)
