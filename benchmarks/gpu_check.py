@@ -37,6 +37,7 @@ def _work(pipe: Connection, toy: bool) -> None:
 
     from benchmarks.gpu_cases import cases
 
+    torch.set_num_threads(1)  # the workers fill the cores
     known = cases(toy)
     while (name := pipe.recv()) is not None:
         torch.manual_seed(0)
@@ -152,7 +153,7 @@ def main(arguments: list[str] | None = None) -> int:
     left = [name for name in names if name not in results["cases"]]
     checks = [name for name in left if name.startswith("check")]
     timings = [name for name in left if name not in checks]
-    workers = 1 if options.toy else min(os.cpu_count() or 1, 8)
+    workers = 1 if options.toy else min(os.cpu_count() or 1, 16)
     run(checks, workers=workers, deadline=start + seconds * (0.5 if timings else 1), toy=options.toy, record=record)
     run(timings, workers=1, deadline=start + seconds, toy=options.toy, record=record)
 

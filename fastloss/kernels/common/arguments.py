@@ -1,7 +1,9 @@
 """How kernels receive and address their arguments. Every offset is 64-bit before it is multiplied.
 
 In a kernel, a tuple's `data` is a pointer. Triton specialises on every integer inside a tuple, so sizes that change
-from call to call are passed on their own, under `do_not_specialize`.
+from call to call are passed on their own, under `do_not_specialize`. Triton 3.6 cannot compare a tuple
+that holds None, so such a tuple is always passed, and its first field says whether it is there. It also loses the
+constants of a tuple that is nested beside tensors, so a tuple holds either tuples or tensors.
 """
 
 from typing import Any, NamedTuple, Self

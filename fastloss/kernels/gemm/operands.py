@@ -54,15 +54,15 @@ def headroom_of(dtype: torch.dtype) -> float:
 class Planes(NamedTuple):
     """An operand as pointers."""
 
-    data: Any
-    row_stride: int
+    data: Any  # None if there is no operand
+    row_stride: int | None
     low: int | None  # the offsets of the further planes, if there are any
     whole: int | None
 
 
-def as_planes(operand: Tensor | None) -> Planes | None:
+def as_planes(operand: Tensor | None) -> Planes:
     if operand is None:
-        return None
+        return Planes(None, None, None, None)
     planes, (plane_stride, row_stride, _) = operand.shape[0], operand.stride()
     return Planes(operand, row_stride, plane_stride if planes > 1 else None, 2 * plane_stride if planes > 2 else None)
 

@@ -4,8 +4,6 @@ The Jacobian needs a dot product over a whole row, so then a program owns whole 
 it stores them block by block, and comes back to them.
 """
 
-from typing import Any, NamedTuple
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -22,19 +20,18 @@ from fastloss.kernels.head.weights import Chunk, class_ids
 GROUPS = Constant(8)  # of a block's rows, which the epilogue takes in turn
 
 
-class Destination(NamedTuple):
-    d_weight: Weights
-    classes: Any  # the rows of `d_weight`; None if they are in order
-    units: Planes | None  # the weights' operand, if they are normalised
-    inverse_norms: Any
-
-
 @triton.jit
 def _pointers(
-    out: Destination, rows: tl.tensor, features: tl.tensor, count: tl.tensor, D: tl.constexpr, CENTERS: tl.constexpr
+    d_weight: Weights,
+    classes: tl.tensor,
+    rows: tl.tensor,
+    features: tl.tensor,
+    count: tl.tensor,
+    D: tl.constexpr,
+    CENTERS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    ids, used = class_ids(out.classes, rows // CENTERS, rows < count)
-    return weight_at(out.d_weight, ids, rows % CENTERS, features), used & (features < D)
+    ids, used = class_ids(classes, rows // CENTERS, rows < count)
+    return weight_at(d_weight, ids, rows % CENTERS, features), used & (features < D)
 
 
 @triton.jit
@@ -42,7 +39,7 @@ def _without_radial(
     gradient: tl.tensor, units: Planes, rows: tl.tensor, features: tl.tensor, valid: tl.tensor
 ) -> tl.tensor:
     unit = load_planes(units, rows, features, valid & (features < units.row_stride))
-    size: tl.constexpr = headroom(units.data.dtype.element_ty)
+    size = headroom(units.data.dtype.element_ty)
     return gradient - xp.row_dot(gradient, unit) * (1.0 / (size * size)) * unit
 
 
@@ -52,7 +49,10 @@ def dw_kernel(
     right: tl.tuple,
     factor: tl.tensor,
     shift: tl.tensor,
-    out: Destination,
+    d_weight: Weights,
+    classes: tl.tensor,
+    units: Planes,
+    inverse_norms: tl.tensor,
     batch: tl.tensor,
     count: tl.tensor,
     D: tl.constexpr,
@@ -60,9 +60,9 @@ def dw_kernel(
     CENTERS: tl.constexpr,
     GEMM: tl.constexpr,
 ) -> None:
-    """`count` is of the classes times their sub-centers."""
+    """`count` is of the classes times their sub-centers. `units` is the weights' operand, if they are normalised."""
     GROUP: tl.constexpr = GEMM.rows // GROUPS
-    SPAN: tl.constexpr = GEMM.columns if out.units is None else D  # the features of one program
+    SPAN: tl.constexpr = GEMM.columns if units.data is None else D  # the features of one program
     row, span = tl.program_id(0) // tl.cdiv(D, SPAN) * GEMM.rows, tl.program_id(0) % tl.cdiv(D, SPAN)
     for offset in tl.range(0, SPAN, GEMM.columns, disable_licm=True):
         start = span * SPAN + offset
@@ -74,27 +74,25 @@ def dw_kernel(
             gradient = groups[group] * tl.load(factor)
             if shift is not None:
                 gradient += tl.load(shift + features, features < D, 0.0)
-            inverse = tl.load(out.inverse_norms + rows, rows < count, 0.0)
-            if out.units is not None:
+            inverse = tl.load(inverse_norms + rows, rows < count, 0.0)
+            if units.data is not None:
                 if D <= GEMM.columns:
-                    gradient = _without_radial(gradient, out.units, rows, features, rows < count)
+                    gradient = _without_radial(gradient, units, rows, features, rows < count)
                 gradient *= inverse
             # A weight that is not finite has made every loss NaN, unless all rows are ignored.
             gradient = tl.where(inverse == inverse, gradient, 0.0)
-            pointers, inside = _pointers(out, rows, features, count, D, CENTERS)
+            pointers, inside = _pointers(d_weight, classes, rows, features, count, D, CENTERS)
             tl.store(pointers, gradient.to(pointers.dtype.element_ty), inside)
 
-    if out.units is not None and D > GEMM.columns:
+    if units.data is not None and D > GEMM.columns:
         STEP: tl.constexpr = min(8192 // FEATURES, GEMM.rows)
         for first in range(row, tl.minimum(row + GEMM.rows, count), STEP):
             tl.debug_barrier()  # other threads stored what this one loads
             own_rows, all_features = first + tl.arange(0, STEP)[:, None], tl.arange(0, FEATURES)[None, :]
-            stored, within = _pointers(out, own_rows, all_features, count, D, CENTERS)
-            own_inverse = tl.load(out.inverse_norms + own_rows, own_rows < count, 0.0)
+            stored, within = _pointers(d_weight, classes, own_rows, all_features, count, D, CENTERS)
+            own_inverse = tl.load(inverse_norms + own_rows, own_rows < count, 0.0)
             finite = (own_rows < count) & (own_inverse == own_inverse)
-            whole = _without_radial(
-                tl.load(stored, within, 0.0).to(tl.float32), out.units, own_rows, all_features, finite
-            )
+            whole = _without_radial(tl.load(stored, within, 0.0).to(tl.float32), units, own_rows, all_features, finite)
             tl.store(stored, whole.to(stored.dtype.element_ty), within)
 
 
@@ -126,12 +124,10 @@ def multiply_dw(
     dw_kernel[(ceil_div(count, tile.rows) * (1 if normalize else ceil_div(features, tile.columns)),)](
         factor=weighted.factor,
         shift=weighted.shift,
-        out=Destination(
-            d_weight=as_weights(d_weight),
-            classes=classes,
-            units=as_planes(chunk.backward_operand) if normalize else None,
-            inverse_norms=chunk.operands.inverse_norms,
-        ),
+        d_weight=as_weights(d_weight),
+        classes=classes,
+        units=as_planes(chunk.backward_operand if normalize else None),
+        inverse_norms=chunk.operands.inverse_norms,
         batch=weighted.operand.shape[1],
         count=count,
         D=features,

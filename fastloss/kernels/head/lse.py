@@ -100,7 +100,7 @@ def lse_kernel(
     valid, entries = rows < batch, tile.to(tl.int64) * batch + rows
     factor = tl.load(field(state, OPERAND_FACTOR, rows, batch), valid, 0.0) * (tl.load(weight_factor) * LOG2_E)
     logits = logits * factor[:, None] + tl.load(biases + column + lanes, lanes < count - column, -float("inf"))[None, :]
-    if tables is not None and tables.bests is not None:
+    if tables.bests is not None:
         best = tl.max(logits, 1)
         lane = tl.min(tl.where(logits == best[:, None], lanes[None, :], GEMM.columns), 1) % GEMM.columns
         tl.store(tables.bests + entries, best, valid)
@@ -120,7 +120,7 @@ def lse_kernel(
         terms, slopes = tl.where(present, found[0] + cosines * 0.0, 0.0), tl.where(present, found[1], 0.0)
         logits = tl.where(present, 0.0 if SUMMED else terms * LOG2_E, -float("inf"))
 
-    if tables is None:
+    if tables.offsets is None:
         offset = tl.load(field(state, OFFSET, rows, batch), valid, float("inf"))
     else:
         if tables.totals is not None:
@@ -133,7 +133,7 @@ def lse_kernel(
             largest += tl.log2(tl.max(sizes, 1))
         offset = _offset(largest, WIDE)
     values = tl.exp2(logits - offset[:, None])
-    if tables is not None:
+    if tables.offsets is not None:
         total = tl.sum(values * terms if SUMMED else values, 1)
         if tables.learned is not None:
             table_size = (tl.num_programs(0) // row_blocks).to(tl.int64) * batch
@@ -145,7 +145,7 @@ def lse_kernel(
         tl.store(tables.offsets + entries, offset, valid)
         tl.store(tables.sums + entries, total, valid)
 
-    if exponentials is not None:
+    if exponentials.data is not None:
         if FORMULA is not None:
             values *= slopes
         if smoothing is not None:
@@ -190,7 +190,7 @@ def multiply_logits(
         biases=chunk.operands.biases,
         places=kept.places,
         state=kept.state,
-        tables=tables,
+        tables=tables or Tables._make(None for _ in Tables._fields),
         exponentials=as_planes(exponentials),
         smoothing=smoothing,
         filter_above=plan.filter_above if plan.filter_above < math.inf else None,

@@ -82,7 +82,7 @@ def weights_kernel(
     length = scale if NORMALIZE else 2.0 * scale * power_of_two(norm)[0]
     inside = valid & (features < forward.row_stride)
     store_planes(forward, rows, features, values * scale, inside, length)
-    if backward is not None:
+    if backward.data is not None:
         store_planes(backward, rows, features, values, inside)
 
     class_bias = tl.zeros([ROWS, 1], tl.float32)

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastloss.core.plans import PairPlan
-from fastloss.kernels.common.arguments import Matrix, Vector, as_vector, at
+from fastloss.kernels.common.arguments import Vector
 from fastloss.kernels.common.labels import read_labels
 from fastloss.kernels.pairs.distances import NEAR
 from fastloss.kernels.pairs.operands import Embeddings
@@ -21,12 +21,15 @@ class Pairs(NamedTuple):
     labels: Any
     live: Any
     squares: Any  # None for similarities
-    self_index: Vector | None
+    self_index: Any
+    self_index_stride: int | None
     ref_labels: Any
 
 
 class Backward(NamedTuple):
-    upstream: Matrix  # [2, B]
+    upstream: Any  # [2, B]
+    part_stride: int
+    row_stride: int
     divisors: Any
     slopes: Any  # to fill; shaped as the scores
 
@@ -56,7 +59,8 @@ class AnchorChunk(NamedTuple):
             labels=self.anchors.labels,
             live=self.anchors.live,
             squares=None if plan.measure == "dot" else self.anchors.squares,
-            self_index=None if self.self_index is None else as_vector(self.self_index[self.rows]),
+            self_index=None if self.self_index is None else self.self_index[self.rows],
+            self_index_stride=None if self.self_index is None else self.self_index.stride(0),
             ref_labels=self.refs.labels,
         )
         return {
@@ -75,7 +79,7 @@ def read_anchor(pairs: Pairs, rows: tl.tensor, first: tl.tensor, size: tl.tensor
     valid = rows < size
     own = tl.where(mirrored != 0, first + rows, -1)
     if pairs.self_index is not None:
-        own = read_labels(pairs.self_index, rows, valid)
+        own = read_labels(Vector(pairs.self_index, pairs.self_index_stride), rows, valid)
     return Anchor(tl.load(pairs.labels + rows, valid, 0), tl.load(pairs.live + rows, valid, 0) != 0, own.to(tl.int32))
 
 
@@ -94,7 +98,7 @@ def compare(
 @triton.jit
 def term_gradient(backward: Backward, rows: tl.tensor, live: tl.tensor, PART: tl.constexpr) -> tl.tensor:
     """The loss's gradient in one part of these anchors' terms."""
-    upstream = tl.load(at(backward.upstream, tl.full(rows.shape, PART, tl.int32), rows), live, 0.0)
+    upstream = tl.load(backward.upstream + PART * backward.part_stride + rows * backward.row_stride, live, 0.0)
     return upstream / tl.load(backward.divisors + PART)
 
 

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from fastloss.core.plans import PairPlan
-from fastloss.kernels.common.arguments import as_matrix
 from fastloss.kernels.pairs.anchors import Backward
 from fastloss.kernels.pairs.chunks import scored_chunks, unpack
 from fastloss.kernels.pairs.dx import side_gradient
@@ -38,7 +37,7 @@ def pair_backward(
     for chunk in scored_chunks(plan, kept, x, labels=labels, self_index=self_index, first_pass=False):
         rows, (size, width) = chunk.rows, chunk.scores.shape
         buffer = torch.empty_like(chunk.scores, dtype=dtype) if buffer is None else buffer[:size]
-        backward = Backward(upstream=as_matrix(upstream), divisors=divisors, slopes=buffer)
+        backward = Backward(upstream, upstream.stride(0), upstream.stride(1), divisors=divisors, slopes=buffer)
         if plan.mining == "pooled":
             fill_pool_slopes(
                 plan, chunk, numbers=numbers, table=table, state=kept.state, backward=backward, d_learned=d_learned

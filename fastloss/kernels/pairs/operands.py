@@ -169,7 +169,7 @@ def operands_kernel(
         factor = store_rows(operand, rows, features, centered, tl.sqrt_rn(squares), valid)
         tl.store(out.squares + rows, squares, valid)
         tl.store(out.deficits + rows, deficit(norm), valid)
-    if seen_rows is not None:
+    if seen_rows.data is not None:
         store_planes(seen_rows, rows, features, seen, valid & (features < seen_rows.row_stride))
     tl.store(out.factors + rows, factor, valid)
     tl.store(out.live + rows, live, valid)
