@@ -297,6 +297,7 @@ def test_weights_widen_and_never_narrow(name):
     ):
         loss(x.to(given), torch.arange(4))
         assert weight.dtype == kept
+        assert torch.equal(loss.get_logits(x.to(given)), loss.get_logits(x.to(given).to(kept)))
 
 
 def test_swap_measures_between_refs():

@@ -106,6 +106,14 @@ def test_near_pairs_unnormalised(library, clusters, size, spread, limit):
         compare.assert_matches(backend, "contrastive", arguments, limit=1e-6, dense=pair_reference.contrastive)
 
 
+@pytest.mark.parametrize("clusters", [16, 75])
+def test_near_pairs_unnormalised_in_the_kernels(clusters):
+    x, labels = tight_clusters(clusters, 4, 1e-6)
+    arguments = {"x": x.requires_grad_(), "labels": labels, "normalize": False}
+    with running_on("triton") as backend:
+        compare.assert_matches(backend, "contrastive", arguments, limit=1e-6, dense=pair_reference.contrastive)
+
+
 @pytest.mark.parametrize("size", [4, 30])
 @pytest.mark.parametrize("form", ["rows", "refs", "frozen refs"])
 @pytest.mark.parametrize(

@@ -27,6 +27,11 @@ class _WeightedLoss(FusedLoss, Resettable):
         if name in ("W", "proxies"):
             self.weight_init_func(getattr(self, name))
 
+    def get_logits(self, embeddings: Tensor) -> Tensor:
+        """That library counts on its last call having narrowed the weights to the embeddings' dtype."""
+        stored = self.proxies if "proxies" in self._parameters else self.W
+        return super().get_logits(embeddings.to(torch.promote_types(embeddings.dtype, stored.dtype)))
+
     def _loss(self, x: Tensor, weight: Tensor, labels: Tensor, **common: Any) -> Any:
         raise NotImplementedError
 
