@@ -1,6 +1,6 @@
 """Fused metric-learning losses for PyTorch."""
 
-from fastloss import distributed, extend, nn, optim, paired, sampling
+from fastloss import distributed, extend, metrics, nn, optim, paired, sampling
 from fastloss.core.head import HeadStats
 from fastloss.losses.center import center
 from fastloss.losses.classification import arcface, cosface, lsoftmax, margin_softmax, softmax, sphereface
@@ -8,6 +8,7 @@ from fastloss.losses.comparison import TripletStats
 from fastloss.losses.matrices import margin_logits, similarity
 from fastloss.losses.pairs import circle, contrastive, multi_similarity, npair, triplet
 from fastloss.losses.proxies import proxy_anchor, proxy_nca
+from fastloss.search import nearest_sub_center, topk
 from fastloss.settings import set_workspace_limit, use_backend
 
 __version__ = "0.1.0"
@@ -24,7 +25,9 @@ __all__ = [
     "lsoftmax",
     "margin_logits",
     "margin_softmax",
+    "metrics",
     "multi_similarity",
+    "nearest_sub_center",
     "nn",
     "npair",
     "optim",
@@ -36,6 +39,7 @@ __all__ = [
     "similarity",
     "softmax",
     "sphereface",
+    "topk",
     "triplet",
     "use_backend",
 ]

@@ -164,6 +164,34 @@ class PoolFormulas(NamedTuple):
     combine: Fused  # (positives, negatives, their counts, numbers) to two parts, two counts, and the two pools' slopes
 
 
+class SearchPlan(NamedTuple):
+    """Queries against a gallery, with no gradient."""
+
+    backend: str
+    product: torch.dtype  # float16 if both sides are in half precision, whose products it holds exactly
+    normalize: bool
+    on_host: bool  # the values may steer the code
+    rows: int  # of a tile
+    columns: int
+
+
+SEGMENT = 128  # a search tile's columns are a multiple of this
+
+
+class Operand(NamedTuple):
+    """One side of a search, as a back end's product takes it."""
+
+    values: torch.Tensor  # [..., N, D]
+    factors: torch.Tensor | None  # [N], which scale each row's products
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        return self.values.shape[-2]
+
+    def part(self, rows: slice) -> "Operand":
+        return Operand(self.values[..., rows, :], None if self.factors is None else self.factors[rows])
+
+
 LOWEST = -1e30  # a log-sum-exp's term for a pair that takes no part
 
 

@@ -8,6 +8,7 @@ from fastloss.fallback.head.loss import loss_forward
 from fastloss.fallback.head.update import update_rows
 from fastloss.fallback.pairs.backward import allocate_pair_backward, pair_backward
 from fastloss.fallback.pairs.forward import allocate_pair_forward, pair_forward
+from fastloss.fallback.search import search_operand, segment_scores, sift
 
 __all__ = [
     "allocate_center_backward",
@@ -25,5 +26,8 @@ __all__ = [
     "loss_forward",
     "pair_backward",
     "pair_forward",
+    "search_operand",
+    "segment_scores",
+    "sift",
     "update_rows",
 ]

@@ -70,3 +70,7 @@ def sorted_rows(distances: Tensor) -> tuple[Tensor, Tensor]:
     if on_host(distances) and distances.dtype == torch.float32:
         return cpu.sorted_rows(distances)
     return distances.sort(dim=1, stable=True)
+
+
+def sorted_values(values: Tensor) -> Tensor:
+    return cpu.sorted_values(values) if on_host(values) else values.sort().values

@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import sys
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +15,7 @@ HAS_BFLOAT16 = _ONEDNN and _compat.cpu_has_bfloat16()
 
 _HUGE_PAGE = 2**21
 _WORTH_A_COPY = 96  # multiply-adds that oneDNN must do on an element to earn back copying it
+_CACHED_SCORES = 2**17  # fit the second-level cache with their masks
 _NARROW = 16  # columns that fill a vector register
 
 
@@ -57,6 +59,24 @@ def sorted_rows(values: Tensor) -> tuple[Tensor, Tensor]:
     keys = values.view(torch.int32).long()
     torch.add(torch.arange(values.shape[1]), keys, alpha=2**32, out=keys).numpy().sort()
     return (keys >> 32).int().view(torch.float32), keys.bitwise_and_(2**32 - 1)
+
+
+def sorted_values(values: Tensor) -> Tensor:
+    return torch.from_numpy(np.sort(values.numpy()))
+
+
+def sifted(scores: Tensor, windows: Tensor) -> tuple[Tensor, Tensor]:
+    """How many scores are above each window, and those within any. PyTorch's masks are several times as slow."""
+    above, inside = np.zeros(len(windows), np.int64), []
+    for block in scores.split(max(_CACHED_SCORES // scores.shape[1], 1)):
+        values = block.numpy().ravel()
+        kept = np.zeros(len(values), bool)
+        for window, (low, high) in enumerate(windows.numpy()):
+            over = values >= high
+            kept |= (values >= low) ^ over
+            above[window] += np.count_nonzero(over)
+        inside.append(values[np.flatnonzero(kept)])
+    return torch.from_numpy(above), torch.from_numpy(np.concatenate(inside))
 
 
 def _is_dense(matrix: Tensor) -> bool:

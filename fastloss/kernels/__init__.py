@@ -14,6 +14,9 @@ from fastloss.kernels.head.loss import loss_forward
 from fastloss.kernels.head.update import update_rows
 from fastloss.kernels.pairs.backward import pair_backward
 from fastloss.kernels.pairs.forward import allocate_pair_forward, pair_forward
+from fastloss.kernels.search.operands import search_operand
+from fastloss.kernels.search.segments import segment_scores
+from fastloss.kernels.search.sift import sift
 
 __all__ = [
     "allocate_center_backward",
@@ -31,5 +34,8 @@ __all__ = [
     "loss_forward",
     "pair_backward",
     "pair_forward",
+    "search_operand",
+    "segment_scores",
+    "sift",
     "update_rows",
 ]

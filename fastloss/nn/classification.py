@@ -27,6 +27,7 @@ class Softmax(ClassificationHead):
     """`fastloss.softmax`, with a bias if `bias=True`."""
 
     function = classification.softmax
+    normalizes_weight = False
     bias: nn.Parameter | None
 
     def __init__(self, num_classes: int, embedding_size: int, *, bias: bool = False, **options: Any) -> None:
@@ -99,6 +100,7 @@ class LSoftmax(_AnnealedHead):
     """`fastloss.lsoftmax`. `blend_start` and `blend_decay` anneal the blend."""
 
     function = classification.lsoftmax
+    normalizes_weight = False
 
     def _draw(self, rows: Tensor, generator: torch.Generator | None) -> None:
         _as_linear(rows, self.embedding_size, generator)

@@ -17,6 +17,7 @@ from fastloss.losses.head import Head
 from fastloss.losses.matrices import plain_logits
 from fastloss.nn.recomputation import Call
 from fastloss.nn.sharded import ShardedLoss
+from fastloss.search import NearestSubCenter, TopK, own_sub_centers, top_classes
 
 SAMPLE_RATE = Rule("above 0 and at most 1", lambda rate: 0 < rate <= 1)
 
@@ -30,6 +31,7 @@ class ClassificationHead(ShardedLoss):
 
     call_only = ("classes",)
     takes_sub_centers: ClassVar[bool] = False
+    normalizes_weight: ClassVar[bool] = True
     sampler_state: Tensor | None  # the seed and the step, once there is sampling
 
     def __init__(
@@ -144,6 +146,21 @@ class ClassificationHead(ShardedLoss):
         weight = local(self.weight)
         check_inputs(x, weight, sub_centers=True)
         return plain_logits(x, weight, self._plain_head(x))
+
+    def topk(self, x: Tensor, k: int, *, progress: bool = True) -> TopK:
+        """Each row's `k` best classes, as `fastloss.topk` finds them: among all, even if sampled or sharded.
+
+        They are in the order of `logits`. Their values are cosines, but logits for `Softmax` and `LSoftmax`, which
+        do not normalise their weights. Every rank of a sharded head makes the call, with its own rows.
+        """
+        bias = local(self.class_parameters().get("bias"))
+        options = {"normalize": self.normalizes_weight, "bias": bias, "progress": progress}
+        return top_classes(x, local(self.weight), k, split=self._split(), **options)
+
+    def nearest_sub_center(self, x: Tensor, labels: Labels) -> NearestSubCenter:
+        """`fastloss.nearest_sub_center` with this head's weights. Every rank of a sharded head makes the call."""
+        ignore_index = self._option("ignore_index")
+        return own_sub_centers(x, local(self.weight), labels, split=self._split(), ignore_index=ignore_index)
 
     def _plain_head(self, x: Tensor) -> Head:
         scale = self._option("scale")

@@ -10,6 +10,7 @@ from fastloss.losses import proxies
 from fastloss.losses.matrices import similarity
 from fastloss.nn.recomputation import Call
 from fastloss.nn.weighted import WeightedLoss
+from fastloss.search import TopK, topk
 
 
 class _ProxyLoss(WeightedLoss):
@@ -23,6 +24,10 @@ class _ProxyLoss(WeightedLoss):
     def logits(self, x: Tensor) -> Tensor:
         """[B, C] cosines to the proxies."""
         return similarity(x, self.weight)
+
+    def topk(self, x: Tensor, k: int, *, progress: bool = True) -> TopK:
+        """Each row's `k` nearest proxies, as `fastloss.topk` finds them."""
+        return topk(x, self.weight, k, progress=progress)
 
 
 class ProxyNCA(_ProxyLoss):

@@ -62,6 +62,10 @@ class ShardedLoss(WeightedLoss):
         """The ranks that hold its classes."""
         return mesh_group(self.weight) if checks.is_dtensor(self.weight) else self.process_group
 
+    def _split(self) -> "tuple[Shard, Group] | None":
+        group = self._group()
+        return None if group is None else (self.shard, group)
+
     def class_parameters(self) -> dict[str, nn.Parameter]:
         """Marks a plain shard's each time, as moving or loading a module may have replaced them."""
         parameters = super().class_parameters()

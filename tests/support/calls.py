@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import torch
 
 import fastloss
+from fastloss.ops.search import plan_search
+from fastloss.search import top_classes
 from support import pair_reference, reference
 from support.compare import DTYPES, LIMITS
 from support.extensions import EXTENSIONS
@@ -180,6 +182,40 @@ def _drop_in(loss, miner, dtype, features, device):
     return Prepared(partial(call, pml), partial(call, pytorch_metric_learning), arguments)
 
 
+def _topk(dtype, features, device, bias=False):
+    """The values alone, as a near tie may swap two ids."""
+
+    def fused(x, W, b):
+        return top_classes(x, W, 5, split=None, normalize=not bias, bias=b if bias else None, progress=False).values
+
+    def dense(x, W, b):
+        return (x @ W.T + b if bias else reference.cosines(x, W)).topk(5).values
+
+    x, W = (torch.randn(count, features).to(dtype) for count in (37, 300))
+    return Prepared(fused, dense, {"x": x, "W": W, "b": torch.randn(300)})
+
+
+def _sift(dtype, features, device, cut=False):
+    """One tile of `metrics.verification`: the counts above two windows, and the sum of the squares within them."""
+    spans = torch.stack([torch.arange(150), torch.arange(150).clamp(min=140)], 1).int()
+
+    def fused(x, windows):
+        from fastloss import kernels
+
+        left, right = (kernels.search_operand(plan_search(x, x, k=1), x, left=side) for side in (True, False))
+        above, inside = kernels.sift(left, right, spans=spans.to(device) if cut else None, windows=windows)
+        return torch.cat([above / 1e4, inside.square().sum()[None]])
+
+    def dense(x, windows):
+        cosines, columns = reference.cosines(x, x), torch.arange(150)
+        cosines = cosines[(columns >= spans[:, :1]) & (columns < spans[:, 1:])] if cut else cosines.flatten()
+        low, high = (cosines[:, None] >= edge for edge in windows.T)
+        return torch.cat([high.sum(0) / 1e4, cosines[(low ^ high).any(1)].square().sum()[None]])
+
+    windows = torch.tensor([[-0.02, -0.01], [0.05, 0.09]])
+    return Prepared(fused, dense, {"x": torch.randn(150, features).to(dtype), "windows": windows})
+
+
 def _variant_calls(features):
     for name, variant in (HEADS | PAIRS).items():
         for dtype_name in DTYPE_NAMES if variant.products else ["bf16"]:
@@ -207,6 +243,9 @@ def _other_calls():
         for dtype_name in DTYPE_NAMES if name == "curricular" else ["bf16"]:
             yield Call(name, partial(_extension, extension), dtype_name)
     yield Call("sphereface2-recomputed", partial(_extension, EXTENSIONS["sphereface2"]), "fp16", workspace=1)
+    for dtype_name, other_form in (("fp32", False), ("bf16", True)):
+        yield Call("topk" + "-bias" * other_form, partial(_topk, bias=other_form), dtype_name)
+        yield Call("sift" + "-whole" * other_form, partial(_sift, cut=not other_form), dtype_name, waits=True)
     if find_spec("pytorch_metric_learning"):
         yield Call("drop-in-hinge", partial(_drop_in, "ContrastiveLoss", None), "fp32", waits=True)
         yield Call("drop-in-mined", partial(_drop_in, "CircleLoss", "MultiSimilarityMiner"), "fp32", waits=True)
