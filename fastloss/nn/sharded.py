@@ -1,5 +1,6 @@
 """The base of the modules whose classes may be split over ranks."""
 
+import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, cast
@@ -12,9 +13,10 @@ from fastloss.core import callers, checks
 from fastloss.core.checks import Labels
 from fastloss.core.head import HeadResult, Subset
 from fastloss.distributed import guards
-from fastloss.distributed.exchange import Group, check_group
+from fastloss.distributed.exchange import Group, agree, check_group
 from fastloss.distributed.head import sharded_loss, spread_overflow
 from fastloss.distributed.shards import PlainShard, Shard, local, mesh_group, split_of
+from fastloss.nn.resizing import Move
 from fastloss.nn.weighted import WeightedLoss
 
 
@@ -115,6 +117,35 @@ class ShardedLoss(WeightedLoss):
                 if not any(getattr(hook, "func", None) is spread_overflow for hook in hooks):
                     parameter.register_post_accumulate_grad_hook(partial(spread_overflow, group=group))
         return sharded_loss(loss, x, local(self.weight), labels, options, self.shard, group)
+
+    def _plan_move(self, sources: Tensor, num_classes: int) -> Move:
+        if (group := self._group()) is None or self._gathered_by_fsdp:
+            return super()._plan_move(sources, num_classes)
+        split, ranks = Shard.of, group.size()
+        if checks.is_dtensor(self.weight):
+            split = Shard.chunk
+            Shard.check_mesh(num_classes, cast(Any, self.weight).device_mesh)
+        old, new = ([split(count, rank, ranks) for rank in range(ranks)] for count in (self.num_classes, num_classes))
+        return Move(sources, old, new, group)
+
+    def _agreed(self, planned: Callable[[], Move]) -> Move:
+        if (group := self._group()) is None:
+            return planned()
+        moves = []
+
+        def described() -> list[Tensor]:
+            moves.append(move := planned())
+            checksum = zlib.crc32(move.sources.numpy(), move.new[0].num_classes)
+            return [move.sources.new_empty((0, checksum))]  # ranks compare the widths
+
+        agree(group, described)
+        return moves[0]
+
+    def _moved(self, move: Move) -> None:
+        if self._block is not None:
+            self._block = move.new[move.rank]
+            for parameter in self.class_parameters().values():
+                vars(parameter)["shard"] = self._block
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
