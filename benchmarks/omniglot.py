@@ -44,7 +44,8 @@ def one_shot_error(network: torch.nn.Module, folder: Path) -> float:
         for key in (name for name in archive.namelist() if name.endswith("class_labels.txt")):
             names = archive.read(key).decode().split()  # a test image, its match, and so on
             embedded = network(torch.stack([train.as_tensor(Image.open(archive.open(name))) for name in names]))
-            wrong.append(fastloss.similarity(embedded[::2], embedded[1::2]).argmax(1) != torch.arange(len(names) // 2))
+            nearest = fastloss.topk(embedded[::2], embedded[1::2], 1).indices[:, 0]
+            wrong.append(nearest != torch.arange(len(nearest)))
     return torch.cat(wrong).float().mean().item()
 
 

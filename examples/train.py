@@ -1,4 +1,4 @@
-"""Train a small network with any fastloss loss, and draw its loss curve and its held-out cosines."""
+"""Train a small network with any fastloss loss, measure it on held-out images, and draw its loss curve and ROC."""
 
 import argparse
 from collections.abc import Callable, Iterator
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 import fastloss
+from fastloss.metrics import Retrieval, Verification
 
 FEATURES = 64
 IDENTITIES, IMAGES_EACH = 32, 4  # in a batch
@@ -106,15 +107,24 @@ def fit(
     network.eval()
 
 
-def draw(curve: list[float], cosines: Tensor, same: Tensor, title: str, path: Path) -> None:
+def evaluate(embeddings: Tensor, labels: Tensor, held_out: Tensor) -> tuple[Retrieval, Verification]:
+    """Held-out images search the training images, and are verified against each other or, if too few, against all."""
+    retrieval = fastloss.metrics.retrieval(embeddings[held_out], labels[held_out], embeddings[~held_out], labels[~held_out])
+    verified = held_out if labels[held_out].bincount().max() > 1 and len(labels[held_out].unique()) > 1 else slice(None)
+    sizes = labels[verified].bincount()
+    impostors = int(sizes.sum() ** 2 - sizes.square().sum()) // 2
+    rates = [rate for rate in (10 ** (-quarter / 4) for quarter in range(1, 25)) if rate >= 1 / impostors]
+    return retrieval, fastloss.metrics.verification(embeddings[verified], labels[verified], far=rates)
+
+
+def draw(curve: list[float], verification: Verification, title: str, path: Path) -> None:
     figure = Figure((9, 3.5), layout="constrained")
     left, right = figure.subplots(1, 2)
     left.plot(curve)
     left.set(xlabel="step", ylabel="loss", title=title)
-    for mask, name in ((~same, "different identities"), (same, "same identity")):
-        right.hist(cosines[mask].numpy(), 60, range=(-1, 1), density=True, alpha=0.6, label=name)
-    right.set(xlabel="cosine, held-out image to training image", yticks=[])
-    right.legend()
+    right.semilogx(list(verification.tar), list(verification.tar.values()), "o-", markersize=3)
+    right.set(xlabel="false accept rate", ylabel="true accept rate", title=f"ROC; EER {verification.eer:.2%}")
+    right.grid(alpha=0.3)
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=120)
 
@@ -139,14 +149,15 @@ def main(arguments: list[str] | None = None) -> float:
 
     with torch.no_grad():
         embeddings = torch.cat([network(part) for part in images.split(512)])
-        queries = held_out.nonzero()[:, 0]
-        queries = queries[:: 1 + len(queries) // 1000]  # bounds the matrix for a large folder
-        cosines = fastloss.similarity(embeddings[queries], embeddings[~held_out]).cpu()
-    same = (labels[queries, None] == labels[~held_out]).cpu()
-    accuracy = same.gather(1, cosines.argmax(1, keepdim=True)).float().mean().item()
-    draw(curve, cosines, same, options.loss, options.picture)
-    print(f"held-out accuracy, by the nearest training image: {accuracy:.1%}\npicture: {options.picture}")
-    return accuracy
+    retrieval, verification = evaluate(embeddings, labels, held_out)
+    draw(curve, verification, options.loss, options.picture)
+    if hasattr(loss, "topk"):
+        predicted = loss.topk(embeddings[held_out], 1).indices[:, 0]
+        print(f"held-out accuracy, by the nearest class: {(predicted == labels[held_out]).float().mean():.1%}")
+    print(f"Recall@1 {retrieval.recall[1]:.1%}, R-precision {retrieval.r_precision:.1%}, MAP@R {retrieval.map_at_r:.1%}")
+    tars = [f"TAR {verification.tar[far]:.1%} at FAR {far:g}" for far in (1e-2, 1e-4) if far in verification.tar]
+    print(", ".join([*tars, f"EER {verification.eer:.2%}"]), f"picture: {options.picture}", sep="\n")
+    return retrieval.recall[1]
 
 
 if __name__ == "__main__":

@@ -58,7 +58,21 @@ def contrastive(
     normalize: bool = True,
     reduction: str = "mean",
 ) -> Tensor:
-    """d^2 / 2 where `same` [B] is true or 1, and max(margin - d, 0)^2 / 2 where it is false or 0."""
+    """Contrastive loss (Hadsell et al., CVPR 2006) of pairs that are already formed.
+
+    With d the Euclidean distance from a[i] to b[i], a row adds d^2 / 2 if `same[i]`, and else max(margin - d, 0)^2 / 2.
+
+    Args:
+        a, b: [B, D] each.
+        same: [B] booleans, or 0 and 1.
+        margin: The distance past which a pair that differs adds nothing.
+        normalize: Whether the rows are normalised first.
+        reduction: "mean" over the rows, "sum" or "none".
+
+    Example:
+        >>> a, b = torch.randn(2, 4, 64)
+        >>> loss = fastloss.paired.contrastive(a, b, [True, False, False, True])
+    """
     _check_rows(a=a, b=b)
     checks.choice("reduction", reduction, checks.REDUCTIONS)
     same = same if isinstance(same, Tensor) else torch.tensor(np.asarray(same).copy(), device=a.device)
@@ -82,7 +96,22 @@ def triplet(
     normalize: bool = True,
     reduction: str = "mean",
 ) -> Tensor:
-    """max(margin - gap, 0) with gap = dist(anchor, negative) - dist(anchor, positive)."""
+    """Triplet loss (Schroff et al., FaceNet, CVPR 2015) of triplets that are already formed.
+
+    A row adds max(margin - gap, 0), where gap = dist(anchor, negative) - dist(anchor, positive).
+
+    Args:
+        anchor, positive, negative: [B, D] each.
+        margin: The gap past which a row adds nothing.
+        distance: "squared", "euclidean" or "cosine" (1 - cos).
+        soft: Whether a row adds softplus(margin - gap) instead.
+        normalize: Whether the rows are normalised first.
+        reduction: "mean" over the rows, "mean_active" over those above 0, "sum" or "none".
+
+    Example:
+        >>> anchor, positive, negative = torch.randn(3, 8, 64)
+        >>> loss = fastloss.paired.triplet(anchor, positive, negative)
+    """
     _check_rows(anchor=anchor, positive=positive, negative=negative)
     checks.choice("distance", distance, pairs.DISTANCES)
     checks.choice("reduction", reduction, pairs.TRIPLET_REDUCTIONS)
@@ -95,7 +124,20 @@ def triplet(
 def npair(
     anchors: Tensor, positives: Tensor, *, scale: Number = 1.0, normalize: bool = False, reduction: str = "mean"
 ) -> Tensor:
-    """N-pair loss, in which the other rows' positives are each anchor's negatives."""
+    """N-pair loss (Sohn, NeurIPS 2016), in which the other rows' positives are each anchor's negatives.
+
+    It is cross-entropy over scale * anchors @ positives.T, with row i's target in column i.
+
+    Args:
+        anchors, positives: [B, D] each.
+        scale: What multiplies every dot product. A tensor gets a gradient.
+        normalize: Whether the rows are normalised first.
+        reduction: "mean" over the rows, "sum" or "none".
+
+    Example:
+        >>> anchors, positives = torch.randn(2, 8, 64)
+        >>> loss = fastloss.paired.npair(anchors, positives)
+    """
     _check_rows(anchors=anchors, positives=positives)
     rows = torch.arange(anchors.shape[0], device=anchors.device)
     options = {"scale": scale, "normalize": normalize, "reduction": reduction}

@@ -23,7 +23,17 @@ _workspace_limit: int | None = None
 
 @contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Force "triton" or "torch" for this thread's calls, and for their backward passes."""
+    """Force a back end for this thread's calls within the block, and for their backward passes.
+
+    Otherwise CUDA tensors on sm_80 or newer take Triton, and all others take PyTorch.
+
+    Args:
+        name: "triton" or "torch". Triton takes CPU tensors if Python was started with TRITON_INTERPRET=1.
+
+    Example:
+        >>> with fastloss.use_backend("torch"):
+        ...     loss = fastloss.circle(torch.randn(8, 64), torch.arange(8) // 2)
+    """
     checks.choice("backend", name, ("triton", "torch"))
     if name == "triton" and not HAS_TRITON:
         raise RuntimeError("the triton back end needs the triton package, which is not installed")
@@ -78,10 +88,16 @@ def backend_for(x: Tensor, product: torch.dtype) -> str:
 
 
 def set_workspace_limit(limit: int | None) -> None:
-    """Bound, in bytes, the memory that a call uses beyond its inputs, gradients and vectors.
+    """Bound the memory that a call uses beyond its inputs, its gradients and a few vectors.
 
-    `None` restores the default: 1 GiB plus the size of the weights. Work that does not fit is
-    recomputed in the backward pass.
+    Work that does not fit is computed again in the backward pass, as accurately.
+
+    Args:
+        limit: In bytes. None restores the default, which is 1 GiB plus the size of the weights.
+
+    Example:
+        >>> fastloss.set_workspace_limit(256 * 2**20)
+        >>> fastloss.set_workspace_limit(None)
     """
     global _workspace_limit
     if limit is not None:

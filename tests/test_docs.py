@@ -49,6 +49,17 @@ def test_first_examples_of_other_pages(tmp_path, capsys):
     assert capsys.readouterr().out == "fused fused\n"
 
 
+def test_evaluation(tmp_path):
+    scope = run_page("docs/evaluation.md", tmp_path)
+    assert scope["top5_accuracy"] > 0.99
+    assert 0 < scope["clean"].sum() < len(scope["x"])
+    assert scope["result"].eer == 0
+
+
+def test_changing_classes(tmp_path):
+    assert run_page("docs/classification.md", tmp_path, slice(1), torch=torch, fastloss=fastloss)["head"].num_classes == 3
+
+
 def test_links_lead_somewhere():
     for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
         for target in re.findall(r"\]\(([^)#]+)", page.read_text()):

@@ -1,7 +1,6 @@
 """`fastloss.extend`, as a researcher would use it."""
 
 import copy
-import doctest
 import math
 import pickle
 from types import SimpleNamespace
@@ -12,7 +11,6 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import fastloss
-from fastloss import extend
 from fastloss.extend import Pool, check_slopes, formula, reduce_classes, reduce_pairs, reduce_rows
 from fastloss.formulas.expressions import FUNCTIONS
 from support import extensions, pair_reference, reference
@@ -307,12 +305,6 @@ def test_bad_arguments(changes, error, message):
     arguments = {"positives": Pool(identity, "sum"), "negatives": Pool(scaled, "sum"), "scale": 1.0} | changes
     with pytest.raises(error, match=message):
         reduce_pairs(torch.randn(6, 3), LABELS, **arguments)
-
-
-@pytest.mark.parametrize("name", extend.__all__)
-def test_docstring_examples(name):
-    for example in doctest.DocTestFinder().find(getattr(extend, name), name, globs=vars(extend) | {"torch": torch}):
-        assert not doctest.DocTestRunner().run(example).failed
 
 
 class BinaryHead(fastloss.nn.CosFace):

@@ -235,3 +235,8 @@ def test_pytorch_metric_learning_agrees(backend, name, options, peer):
     labels = torch.arange(12) % 4
     arguments = {"x": clustered(labels, torch.randn(4, 8)).requires_grad_(), "labels": labels}
     assert_matches(backend, name, arguments | options, dense=lambda x, labels, **_: peer(x, labels))
+
+
+def test_formed_triplets_are_sent_to_paired():
+    with pytest.raises(TypeError, match=r"use fastloss\.paired\.triplet"):
+        fastloss.triplet(*torch.randn(3, 4, 8))

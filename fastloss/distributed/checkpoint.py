@@ -32,9 +32,16 @@ def _latest(directory: Directory) -> Path:
 
 
 def save(directory: Directory, **items: Any) -> None:
-    """Every rank calls this with the same names: modules, optimizers, other things with a `state_dict`, plain values.
+    """Write a checkpoint that any number of ranks can load. Every rank makes the call, with the same names.
 
-    The directory must be one that all ranks see. It keeps the latest checkpoint.
+    Args:
+        directory: One that all ranks see. It keeps only the latest checkpoint, and an interrupted save leaves that.
+        **items: Modules, optimizers, other objects with a `state_dict`, and plain values.
+
+    Example:
+        >>> head = fastloss.nn.ArcFace(1000, 64)
+        >>> optimizer = torch.optim.AdamW(head.parameters())
+        >>> fastloss.distributed.save("checkpoints", head=head, optimizer=optimizer, step=100)
     """
     from fastloss.distributed import storage  # slow to import
 
@@ -51,11 +58,23 @@ def save(directory: Directory, **items: Any) -> None:
 
 
 def load(directory: Directory, *, trusted: bool = False, **items: Any) -> dict[str, Any]:
-    """Restore the named modules, optimizers and others in place, and return the plain values that were saved.
+    """Restore what `save` wrote, on any number of ranks. Every rank makes the call, and reads only its own classes.
 
-    Each rank reads only its own classes. A checkpoint that is damaged or does not fit raises `ValueError`, and
-    changes nothing. Objects other than tensors, numbers, strings and their containers can run code as they load,
-    so they need `trusted=True`.
+    A checkpoint that is damaged or does not fit raises `ValueError`, and changes nothing.
+
+    Args:
+        directory: The one that `save` was given.
+        trusted: Whether to load objects other than tensors, numbers, strings and their containers. Such objects can
+            run code as they load.
+        **items: The modules, optimizers and other objects to restore in place, under the names that they were saved.
+
+    Returns:
+        The plain values that were saved.
+
+    Example:
+        >>> fastloss.distributed.save("checkpoints", head=fastloss.nn.ArcFace(1000, 64), step=100)
+        >>> fastloss.distributed.load("checkpoints", head=fastloss.nn.ArcFace(1000, 64))
+        {'step': 100}
     """
     from fastloss.distributed import storage
 
@@ -63,7 +82,17 @@ def load(directory: Directory, *, trusted: bool = False, **items: Any) -> dict[s
 
 
 def export_weight(directory: Directory, name: str = "head.weight") -> Tensor:
-    """One whole tensor of a checkpoint, on the CPU. It needs no process group."""
+    """Read one whole tensor of a checkpoint onto the CPU. It needs no process group.
+
+    Args:
+        directory: The one that `save` was given.
+        name: The name under which a module was saved, a dot, and the key in its `state_dict`.
+
+    Example:
+        >>> fastloss.distributed.save("checkpoints", head=fastloss.nn.ArcFace(1000, 64), step=100)
+        >>> fastloss.distributed.export_weight("checkpoints", "head.weight").shape
+        torch.Size([1000, 64])
+    """
     from fastloss.distributed import storage
 
     with torch.device("cpu"):

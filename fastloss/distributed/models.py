@@ -14,10 +14,22 @@ from fastloss.ops.deferred import deferred_gradient
 
 
 def shard_classes(head: nn.Module, mesh: Any) -> set[nn.Parameter]:
-    """Turn a head's `weight` and `bias` into DTensors with `Shard(0)`, from the values of the mesh's first rank.
+    """Split a head's classes over ranks, by turning its `weight` and `bias` into DTensors with `Shard(0)`.
 
-    Returns them, for `fully_shard(model, mesh=mesh, ignored_params=...)`: FSDP2 then never gathers them. Call it
-    before building the optimizer. A head that is too large for one rank can be built on the meta device.
+    Every rank makes the call, before it builds the optimizer. All take the values of the mesh's first rank.
+
+    Args:
+        head: A classification head that is not sharded yet. One too large for a rank can be on the meta device.
+        mesh: A 1-D `DeviceMesh`.
+
+    Returns:
+        Those parameters. Pass them to `fully_shard` as `ignored_params`, so that FSDP2 never gathers them.
+
+    Example:
+        >>> from torch.distributed.fsdp import fully_shard
+        >>> mesh = torch.distributed.init_device_mesh("cpu", (torch.distributed.get_world_size(),))
+        >>> model = torch.nn.Sequential(torch.nn.Linear(32, 64), fastloss.nn.ArcFace(1000, 64))
+        >>> model = fully_shard(model, mesh=mesh, ignored_params=fastloss.distributed.shard_classes(model[1], mesh))
     """
     from torch.distributed.tensor import Shard as Split  # slow to import
     from torch.distributed.tensor import distribute_tensor
@@ -36,10 +48,23 @@ def shard_classes(head: nn.Module, mesh: Any) -> set[nn.Parameter]:
 
 @torch.no_grad()
 def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0) -> Tensor:
-    """`torch.nn.utils.clip_grad_norm_` by the norm of the whole model, which it returns.
+    """`torch.nn.utils.clip_grad_norm_` for a model with a sharded head. Every rank makes the call.
 
-    Every rank's classes count once, and so do the backbone's gradients, under DDP or FSDP2. The gradient of a
-    weight in an optimizer's `fuse=` is formed here, so that step costs as much as an unfused one.
+    Each rank's classes count once towards the norm, and so does the backbone, under DDP or FSDP2. The gradient of
+    a weight in an optimizer's `fuse=` is formed here, so that step costs as much as an unfused one.
+
+    Args:
+        parameters: The backbone's and the head's together.
+        max_norm: Gradients are scaled in place so that their norm is at most this.
+        norm_type: The p of the p-norm.
+
+    Returns:
+        The whole model's norm before clipping, the same on every rank.
+
+    Example:
+        >>> head = fastloss.nn.ArcFace(1000, 64, process_group=torch.distributed.group.WORLD)
+        >>> head(torch.randn(8, 64), torch.arange(8)).backward()
+        >>> norm = fastloss.distributed.clip_grad_norm_(head.parameters(), 5.0)
     """
     checks.constant("max_norm", max_norm, checks.Rule("at least 0", lambda value: value >= 0))
     checks.constant("norm_type", norm_type, checks.Rule("positive", lambda value: value > 0))
@@ -69,9 +94,17 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float, norm
 
 
 def full_state_dict(module: nn.Module) -> dict[str, Any]:
-    """The `state_dict` that the module would have in one process, on the CPU of every rank.
+    """Gather the `state_dict` that the module would have in one process, on the CPU of every rank.
 
-    It loads into an unsharded module, and into a head that is sharded over any number of ranks.
+    Every rank makes the call. The result loads into an unsharded module, and into one sharded over any ranks.
+
+    Args:
+        module: A sharded head, or a model that holds one. DDP's and FSDP2's wrappers leave no trace in the keys.
+
+    Example:
+        >>> head = fastloss.nn.ArcFace(1000, 64, process_group=torch.distributed.group.WORLD)
+        >>> fastloss.distributed.full_state_dict(head)["weight"].shape
+        torch.Size([1000, 64])
     """
     state, shards = split_state(module)
     for key, value in state.items():

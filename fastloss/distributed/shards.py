@@ -16,7 +16,7 @@ _CLIPPING = ("clip_grad_norm_", "Accelerator.clip_grad_norm_")
 
 
 class Shard(NamedTuple):
-    """A contiguous block of classes."""
+    """A rank's contiguous block of classes, as `head.shard` gives it: `size` of the `num_classes`, from `first` on."""
 
     first: int
     size: int

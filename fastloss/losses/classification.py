@@ -1,7 +1,4 @@
-"""Cross-entropy over class weights, with the margins of the face-recognition papers.
-
-All take x [B, D], W [C, D] and labels [B]; docs/classification.md has the shared options.
-"""
+"""Cross-entropy over class weights, with the margins of the face-recognition papers."""
 
 import math
 from collections.abc import Callable
@@ -36,7 +33,21 @@ def softmax(
     return_stats: bool = False,
     classes: Classes = None,
 ) -> HeadResult:
-    """Cross-entropy of x @ W.T + bias."""
+    """Cross-entropy over the logits x @ W.T + bias, without holding them.
+
+    Args:
+        x: [B, D] embeddings.
+        W: [C, D] class weights.
+        labels: [B] classes.
+        bias: [C].
+        reduction, ignore_index, label_smoothing: As in `F.cross_entropy`.
+        return_stats: Whether to return `(loss, HeadStats)`, with each row's top class and its target's cosine.
+        classes: The rows of `W` to use, with -1 as padding. They must include every label.
+
+    Example:
+        >>> x, W, labels = torch.randn(8, 64), torch.randn(1000, 64), torch.randint(1000, (8,))
+        >>> loss = fastloss.softmax(x, W, labels, label_smoothing=0.1)
+    """
     if checks.is_dtensor(W):
         return over_mesh(softmax, **locals())
     check_inputs(x, W)
@@ -62,7 +73,27 @@ def lsoftmax(
     return_stats: bool = False,
     classes: Classes = None,
 ) -> HeadResult:
-    """L-Softmax: the target's angle is multiplied by `margin`, and nothing is normalised."""
+    """L-Softmax (Liu et al., Large-Margin Softmax Loss, ICML 2016): the target's angle is multiplied by a margin.
+
+    Cross-entropy over the logits x . w. With theta the angle to the target's w, the target's logit becomes
+
+        |x| |w| (blend cos(theta) + psi) / (1 + blend)
+        psi = (-1)^k cos(margin theta) - 2k, where k = floor(margin theta / pi)
+
+    Args:
+        x: [B, D] embeddings.
+        W: [C, D] class weights.
+        labels: [B] classes.
+        margin: Any number from 1 up.
+        blend: The paper's lambda, the weight of the plain cosine. At 0 training collapses.
+        reduction, ignore_index, label_smoothing: As in `F.cross_entropy`.
+        return_stats: Whether to return `(loss, HeadStats)`, with each row's top class and its target's cosine.
+        classes: The rows of `W` to use, with -1 as padding. They must include every label.
+
+    Example:
+        >>> x, W, labels = torch.randn(8, 64), torch.randn(1000, 64), torch.randint(1000, (8,))
+        >>> loss = fastloss.lsoftmax(x, W, labels, margin=2)
+    """
     if checks.is_dtensor(W):
         return over_mesh(lsoftmax, **locals())
     check_inputs(x, W)
@@ -84,7 +115,28 @@ def sphereface(
     return_stats: bool = False,
     classes: Classes = None,
 ) -> HeadResult:
-    """A-Softmax: L-Softmax with normalised weights. `scale`, if given, replaces the norm of x."""
+    """A-Softmax (Liu et al., SphereFace, CVPR 2017): L-Softmax with normalised weights.
+
+    Cross-entropy over the logits |x| cos(theta), with theta the angle to a class. The target's logit becomes
+
+        |x| (blend cos(theta) + psi) / (1 + blend)
+        psi = (-1)^k cos(margin theta) - 2k, where k = floor(margin theta / pi)
+
+    Args:
+        x: [B, D] embeddings.
+        W: [C, D] class weights.
+        labels: [B] classes.
+        margin: Any number from 1 up.
+        blend: The paper's lambda, the weight of the plain cosine.
+        scale: If given, it takes the place of |x|. A 0-d tensor gets a gradient.
+        reduction, ignore_index, label_smoothing: As in `F.cross_entropy`.
+        return_stats: Whether to return `(loss, HeadStats)`, with each row's top class and its target's cosine.
+        classes: The rows of `W` to use, with -1 as padding. They must include every label.
+
+    Example:
+        >>> x, W, labels = torch.randn(8, 64), torch.randn(1000, 64), torch.randint(1000, (8,))
+        >>> loss = fastloss.sphereface(x, W, labels, margin=4, blend=5.0)
+    """
     if checks.is_dtensor(W):
         return over_mesh(sphereface, **locals())
     check_inputs(x, W)
@@ -106,7 +158,25 @@ def cosface(
     return_stats: bool = False,
     classes: Classes = None,
 ) -> HeadResult:
-    """CosFace: the target's logit is scale * (cos(theta) - margin). W may be [C, K, D]."""
+    """CosFace (Wang et al., CVPR 2018): a margin is taken from the target's cosine.
+
+    Cross-entropy over the logits scale * c, with c the cosine to a class. The target's is scale * (c - margin).
+
+    Args:
+        x: [B, D] embeddings.
+        W: [C, D] class weights, or [C, K, D] with K sub-centers, of which the nearest counts.
+        labels: [B] classes.
+        margin: A number, a 0-d tensor or a [B] tensor. A tensor gets a gradient.
+        scale: What multiplies every cosine. A 0-d tensor gets a gradient.
+        filter_above: Other classes' cosines above this count as 0.
+        reduction, ignore_index, label_smoothing: As in `F.cross_entropy`.
+        return_stats: Whether to return `(loss, HeadStats)`, with each row's top class and its target's cosine.
+        classes: The rows of `W` to use, with -1 as padding. They must include every label.
+
+    Example:
+        >>> x, W, labels = torch.randn(8, 64), torch.randn(1000, 64), torch.randint(1000, (8,))
+        >>> loss = fastloss.cosface(x, W, labels, margin=0.4)
+    """
     if checks.is_dtensor(W):
         return over_mesh(cosface, **locals())
     check_inputs(x, W, sub_centers=True)
@@ -135,7 +205,32 @@ def arcface(
     return_stats: bool = False,
     classes: Classes = None,
 ) -> HeadResult:
-    """ArcFace: the target's logit is scale * cos(theta + margin), in radians. W may be [C, K, D]."""
+    """ArcFace (Deng et al., CVPR 2019): a margin is added to the target's angle.
+
+    Cross-entropy over the logits scale * c, with c = cos(theta) the cosine to a class. The target's logit is
+    scale * cos(theta + margin).
+
+    Args:
+        x: [B, D] embeddings.
+        W: [C, D] class weights, or [C, K, D] with K sub-centers, of which the nearest counts.
+        labels: [B] classes.
+        margin: In radians: a number, a 0-d tensor or a [B] tensor. A tensor gets a gradient.
+        scale: What multiplies every cosine. A 0-d tensor gets a gradient.
+        past_pi: What replaces the cosine once theta + margin passes pi, where it would rise again. "linear" is
+            c - margin sin(margin), "continuous" is c - 1 + cos(margin), "clip" is -1, "unfold" goes on falling as
+            in `sphereface`, and "wrap" lets it rise.
+        easy_margin: Whether the margin applies only where c > 0.
+        straight_through: Whether the target's logit takes slope `scale` in c, whatever the margin does to its value.
+        filter_above: Other classes' cosines above this count as 0.
+        reduction, ignore_index, label_smoothing: As in `F.cross_entropy`.
+        return_stats: Whether to return `(loss, HeadStats)`, with each row's top class and its target's cosine.
+        classes: The rows of `W` to use, with -1 as padding. They must include every label.
+
+    Example:
+        >>> x, W, labels = torch.randn(8, 64), torch.randn(1000, 64), torch.randint(1000, (8,))
+        >>> loss, stats = fastloss.arcface(x, W, labels, return_stats=True)
+        >>> accuracy = (stats.predicted == labels).float().mean()
+    """
     if checks.is_dtensor(W):
         return over_mesh(arcface, **locals())
     check_inputs(x, W, sub_centers=True)
@@ -171,7 +266,32 @@ def margin_softmax(
     return_stats: bool = False,
     classes: Classes = None,
 ) -> HeadResult:
-    """The target's logit is scale * (cos(m1 theta + m2) - m3), or scale * psi(cos). W may be [C, K, D]."""
+    """The three margins together (Deng et al., ArcFace, CVPR 2019), or a margin of your own.
+
+    Cross-entropy over the logits scale * c, with c = cos(theta) the cosine to a class. The target's logit is
+    scale * (cos(m1 theta + m2) - m3), or scale * psi(c).
+
+    Args:
+        x: [B, D] embeddings.
+        W: [C, D] class weights, or [C, K, D] with K sub-centers, of which the nearest counts.
+        labels: [B] classes.
+        m1: What multiplies the angle.
+        m2, m3: Each a number, a 0-d tensor or a [B] tensor. A tensor gets a gradient. `m2` is in radians.
+        scale: What multiplies every cosine. A 0-d tensor gets a gradient.
+        psi: In place of the margins, a differentiable function from the [B] target cosines to [B].
+        past_pi: As in `arcface`. The default is "linear" if m1 = 1, and "unfold" otherwise.
+        easy_margin: Whether the margin applies only where c > 0.
+        straight_through: Whether the target's logit takes slope `scale` in c, whatever the margin does to its value.
+        filter_above: Other classes' cosines above this count as 0.
+        reduction, ignore_index, label_smoothing: As in `F.cross_entropy`.
+        return_stats: Whether to return `(loss, HeadStats)`, with each row's top class and its target's cosine.
+        classes: The rows of `W` to use, with -1 as padding. They must include every label.
+
+    Example:
+        >>> x, W, labels = torch.randn(8, 64), torch.randn(1000, 64), torch.randint(1000, (8,))
+        >>> loss = fastloss.margin_softmax(x, W, labels, m2=0.3, m3=0.2)
+        >>> loss = fastloss.margin_softmax(x, W, labels, psi=lambda c: 1 - 2 * c.acos() / torch.pi)
+    """
     if checks.is_dtensor(W):
         return over_mesh(margin_softmax, **locals())
     check_inputs(x, W, sub_centers=True)

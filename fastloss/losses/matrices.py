@@ -17,7 +17,19 @@ from fastloss.ops.head import head_rows
 
 
 def similarity(a: Tensor, b: Tensor | None = None) -> Tensor:
-    """The [A, B] cosines between the rows of `a` and the rows of `b`, or of `a` itself."""
+    """The matrix of cosines between the rows of `a` and the rows of `b`. It is differentiable.
+
+    Args:
+        a: [A, D].
+        b: [B, D]; by default `a` itself.
+
+    Returns:
+        [A, B], in float32, or float64 for float64 inputs.
+
+    Example:
+        >>> fastloss.similarity(torch.tensor([[3.0, 4.0]]), torch.eye(2))
+        tensor([[0.6000, 0.8000]])
+    """
     checks.embeddings("a", a)
     b = a if b is None else b
     checks.vectors("b", b, a, at_least=0)
@@ -41,7 +53,19 @@ def margin_logits(
     straight_through: bool = False,
     ignore_index: int = -100,
 ) -> Tensor:
-    """The [B, C] logits of `margin_softmax`. An ignored row gets no margin."""
+    """The matrix of `margin_softmax`'s logits, for a loss that needs them all. It is differentiable.
+
+    The target's logit is scale * (cos(m1 theta + m2) - m3), or scale * psi(c), and the others are scale * c. The
+    arguments are those of `margin_softmax`. An ignored row gets no margin.
+
+    Returns:
+        [B, C], in float32, or float64 for float64 inputs.
+
+    Example:
+        >>> x, W, labels = torch.randn(8, 64), torch.randn(1000, 64), torch.randint(1000, (8,))
+        >>> fastloss.margin_logits(x, W, labels, m2=0.5).shape
+        torch.Size([8, 1000])
+    """
     check_inputs(x, W, sub_centers=True)
     head = combined_head(x, m1, m2, m3, scale, psi, past_pi, easy_margin, straight_through)
     labels = checks.labels("labels", labels, x).long()

@@ -1,10 +1,6 @@
-"""Losses over the pairs and triplets of a batch.
+"""Losses over the pairs and triplets of a batch."""
 
-All take x [B, D] and labels [B]. With `refs` [M, D] and `ref_labels` each row is compared with those
-instead, and with `process_group` with every rank's; docs/pairs.md has the shared options.
-"""
-
-from typing import cast
+from typing import Never, cast
 
 from torch import Tensor
 
@@ -42,7 +38,26 @@ def contrastive(
     self_index: Labels | None = None,
     process_group: "Group | None" = None,
 ) -> Tensor:
-    """d^2 / 2 for a positive pair and max(margin - d, 0)^2 / 2 for a negative, averaged over ordered pairs."""
+    """Contrastive loss (Hadsell et al., CVPR 2006), over every pair of the batch.
+
+    At Euclidean distance d, a positive pair adds d^2 / 2 and a negative pair max(margin - d, 0)^2 / 2. For pairs that
+    are already formed, use `fastloss.paired.contrastive`.
+
+    Args:
+        x: [B, D] embeddings. Each row is an anchor.
+        labels: [B] ids. An anchor's positives are the other rows with its id, and its negatives are the rest.
+        margin: The distance past which a negative pair adds nothing.
+        normalize: Whether the rows are normalised first.
+        reduction: "mean" over the ordered pairs, "sum", or "none" for each anchor's sum.
+        ignore_index: The label of rows and refs that take no part.
+        refs, ref_labels: [M, D] rows and their [M] ids, with which to compare the anchors instead of with each other.
+        self_index: [B], each anchor's own place in `refs`, which is left out, or -1.
+        process_group: Compares this rank's anchors with every rank's rows, and returns the whole batch's loss.
+
+    Example:
+        >>> x, labels = torch.randn(32, 64), torch.arange(32) // 4
+        >>> loss = fastloss.contrastive(x, labels)
+    """
     checks.embeddings("x", x)
     loss = Pooled(
         positives=Pool(pairs.contrastive_positive, "sum"),
@@ -59,7 +74,7 @@ def contrastive(
 def triplet(
     x: Tensor,
     labels: Labels,
-    *,
+    *_formed: Never,
     margin: Number = 0.2,
     mining: str = "semihard",
     distance: str = "squared",
@@ -73,7 +88,38 @@ def triplet(
     self_index: Labels | None = None,
     process_group: "Group | None" = None,
 ) -> TripletResult:
-    """max(margin - gap, 0) with gap = dist(anchor, negative) - dist(anchor, positive), over the mined triplets."""
+    """Triplet loss (Schroff et al., FaceNet, CVPR 2015), over the triplets that it mines from the batch.
+
+    A triplet adds max(margin - gap, 0), where gap = dist(anchor, negative) - dist(anchor, positive). For triplets
+    that are already formed, use `fastloss.paired.triplet`.
+
+    Args:
+        x: [B, D] embeddings. Each row is an anchor.
+        labels: [B] ids. An anchor's positives are the other rows with its id, and its negatives are the rest.
+        margin: The gap past which a triplet adds nothing.
+        mining: "all"; "hard" (gap <= 0); "semihard" (0 < gap < margin); "batch_hard" (each anchor's farthest
+            positive and nearest negative); or "nearest_semihard" (for each positive, the nearest negative with
+            gap > 0, or else the farthest).
+        distance: "squared", "euclidean" or "cosine" (1 - cos).
+        soft: Whether a triplet adds softplus(margin - gap) instead.
+        normalize: Whether the rows are normalised first.
+        reduction: "mean" over the mined triplets, "mean_active" over those above 0, "sum", or "none" for each
+            anchor's sum.
+        return_stats: Whether to return `(loss, TripletStats)`, which counts the mined triplets of each kind.
+        ignore_index: The label of rows and refs that take no part.
+        refs, ref_labels: [M, D] rows and their [M] ids, with which to compare the anchors instead of with each other.
+        self_index: [B], each anchor's own place in `refs`, which is left out, or -1.
+        process_group: Compares this rank's anchors with every rank's rows, and returns the whole batch's loss.
+
+    Example:
+        >>> x, labels = torch.randn(32, 64), torch.arange(32) // 4
+        >>> loss = fastloss.triplet(x, labels, mining="batch_hard")
+    """
+    if _formed:
+        raise TypeError(
+            "fastloss.triplet takes (x, labels) and mines them, with its options by keyword; for triplets that are "
+            "already formed, use fastloss.paired.triplet(anchor, positive, negative)"
+        )
     checks.embeddings("x", x)
     checks.choice("mining", mining, MINING)
     checks.choice("distance", distance, DISTANCES)
@@ -104,7 +150,26 @@ def npair(
     self_index: Labels | None = None,
     process_group: "Group | None" = None,
 ) -> Tensor:
-    """log(1 + sum_n exp(scale (s_an - s_ap))), averaged over ordered positive pairs."""
+    """N-pair loss (Sohn, NeurIPS 2016): each positive competes with all of its anchor's negatives.
+
+    With s the dot product, a positive pair adds log(1 + sum_n exp(scale (s_an - s_ap))). For anchors and positives
+    that are already paired, use `fastloss.paired.npair`.
+
+    Args:
+        x: [B, D] embeddings. Each row is an anchor.
+        labels: [B] ids. An anchor's positives are the other rows with its id, and its negatives are the rest.
+        scale: What multiplies every dot product. A tensor gets a gradient.
+        normalize: Whether the rows are normalised first.
+        reduction: "mean" over the ordered positive pairs, "sum", or "none" for each anchor's sum.
+        ignore_index: The label of rows and refs that take no part.
+        refs, ref_labels: [M, D] rows and their [M] ids, with which to compare the anchors instead of with each other.
+        self_index: [B], each anchor's own place in `refs`, which is left out, or -1.
+        process_group: Compares this rank's anchors with every rank's rows, and returns the whole batch's loss.
+
+    Example:
+        >>> x, labels = torch.randn(32, 64), torch.arange(32) // 4
+        >>> loss = fastloss.npair(x, labels, scale=10.0, normalize=True)
+    """
     checks.embeddings("x", x)
     loss = Pooled(
         positives=Pool(pairs.npair_positive, "sum"),
@@ -131,7 +196,27 @@ def multi_similarity(
     self_index: Labels | None = None,
     process_group: "Group | None" = None,
 ) -> Tensor:
-    """Multi-similarity, on the pairs within `epsilon` of the hardest of the other kind. None keeps all."""
+    """Multi-similarity loss (Wang et al., CVPR 2019), with its mining.
+
+    With s the cosine, an anchor's loss is
+
+        log(1 + sum_p exp(-alpha (s - base))) / alpha + log(1 + sum_n exp(beta (s - base))) / beta
+
+    Args:
+        x: [B, D] embeddings. Each row is an anchor.
+        labels: [B] ids. An anchor's positives are the other rows with its id, and its negatives are the rest.
+        alpha, beta, base: As in the formula.
+        epsilon: A positive is kept if s < max_n s + epsilon, and a negative if s > min_p s - epsilon. None keeps all.
+        reduction: "mean" over the anchors, "sum", or "none" for each anchor's sum.
+        ignore_index: The label of rows and refs that take no part.
+        refs, ref_labels: [M, D] rows and their [M] ids, with which to compare the anchors instead of with each other.
+        self_index: [B], each anchor's own place in `refs`, which is left out, or -1.
+        process_group: Compares this rank's anchors with every rank's rows, and returns the whole batch's loss.
+
+    Example:
+        >>> x, labels = torch.randn(32, 64), torch.arange(32) // 4
+        >>> loss = fastloss.multi_similarity(x, labels)
+    """
     checks.embeddings("x", x)
     loss = multi_similarity_terms(x, alpha, beta, base, epsilon)
     return _pooled(x, labels, loss, reduction, ignore_index, Refs(refs, ref_labels, self_index, process_group))
@@ -164,7 +249,28 @@ def circle(
     self_index: Labels | None = None,
     process_group: "Group | None" = None,
 ) -> Tensor:
-    """Circle loss, averaged over the anchors that have a positive and a negative."""
+    """Circle loss (Sun et al., CVPR 2020): each pair is weighed by how far it is from its optimum.
+
+    With s the cosine, an anchor's loss is
+
+        log(1 + sum_n exp(gamma a_n (s - margin)) * sum_p exp(-gamma a_p (s - 1 + margin)))
+
+    The weights a_n = max(s + margin, 0) and a_p = max(1 + margin - s, 0) carry no gradient.
+
+    Args:
+        x: [B, D] embeddings. Each row is an anchor.
+        labels: [B] ids. An anchor's positives are the other rows with its id, and its negatives are the rest.
+        margin, gamma: As in the formula.
+        reduction: "mean" over the anchors with a positive and a negative, "sum", or "none" for each anchor's sum.
+        ignore_index: The label of rows and refs that take no part.
+        refs, ref_labels: [M, D] rows and their [M] ids, with which to compare the anchors instead of with each other.
+        self_index: [B], each anchor's own place in `refs`, which is left out, or -1.
+        process_group: Compares this rank's anchors with every rank's rows, and returns the whole batch's loss.
+
+    Example:
+        >>> x, labels = torch.randn(32, 64), torch.arange(32) // 4
+        >>> loss = fastloss.circle(x, labels, margin=0.25, gamma=256.0)
+    """
     checks.embeddings("x", x)
     loss = circle_terms(x, margin, gamma)
     return _pooled(x, labels, loss, reduction, ignore_index, Refs(refs, ref_labels, self_index, process_group))

@@ -1,4 +1,4 @@
-"""Losses against one learned proxy a class. Both take x [B, D], proxies [C, D] and labels [B]."""
+"""Losses against one learned proxy a class."""
 
 from typing import cast
 
@@ -23,7 +23,24 @@ def proxy_nca(
     reduction: str = "mean",
     ignore_index: int = -100,
 ) -> Tensor:
-    """scale d_y + log sum_{j != y} exp(-scale d_j), with d the squared distance of normalised vectors."""
+    """Proxy-NCA (Movshovitz-Attias et al., ICCV 2017): each row is drawn to its class's proxy, away from the others.
+
+    With d = 2 - 2 cos the squared distance to a proxy, a row of class y has the loss
+
+        scale d_y + log sum_{j != y} exp(-scale d_j)
+
+    Args:
+        x: [B, D] embeddings.
+        proxies: [C, D], one for each class.
+        labels: [B] classes.
+        scale: What multiplies every distance. A 0-d tensor gets a gradient.
+        include_positive: Whether the sum takes j = y too, which makes it a softmax. Without that it can be negative.
+        reduction, ignore_index: As in `F.cross_entropy`.
+
+    Example:
+        >>> x, proxies, labels = torch.randn(8, 64), torch.randn(1000, 64), torch.randint(1000, (8,))
+        >>> loss = fastloss.proxy_nca(x, proxies, labels, scale=8.0)
+    """
     checks.embeddings("x", x)
     checks.vectors("proxies", proxies, x)
     if not checks.flag("include_positive", include_positive) and proxies.shape[0] == 1:
@@ -37,7 +54,24 @@ def proxy_nca(
 def proxy_anchor(
     x: Tensor, proxies: Tensor, labels: Labels, *, alpha: Number = 32.0, margin: Number = 0.1, ignore_index: int = -100
 ) -> Tensor:
-    """Each proxy is an anchor, which pulls the batch's rows of its class and pushes away the rest."""
+    """Proxy-Anchor (Kim et al., CVPR 2020): each proxy pulls the batch's rows of its class, and pushes the rest.
+
+    With c the cosine between a proxy and a row, the loss is the sum of two means:
+
+        over the batch's proxies, of log(1 + sum_positives exp(-alpha (c - margin)))
+        over all proxies, of log(1 + sum_negatives exp(alpha (c + margin)))
+
+    Args:
+        x: [B, D] embeddings.
+        proxies: [C, D], one for each class.
+        labels: [B] classes.
+        alpha, margin: As in the formula.
+        ignore_index: The label of rows that take no part.
+
+    Example:
+        >>> x, proxies, labels = torch.randn(8, 64), torch.randn(1000, 64), torch.randint(1000, (8,))
+        >>> loss = fastloss.proxy_anchor(x, proxies, labels)
+    """
     checks.embeddings("x", x)
     checks.vectors("proxies", proxies, x)
     loss = Pooled(

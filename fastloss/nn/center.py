@@ -21,14 +21,21 @@ from fastloss.ops.center import center_loss, moved_centers
 
 
 class Center(WeightedLoss):
-    """`fastloss.center`, holding the centers as `weight` [C, D]. An optimizer trains them, unless `alpha` is given.
+    """Center loss (Wen et al., ECCV 2016), as a module that holds the centers.
 
-    With `alpha`, they take no gradient, and each training call moves them by the paper's rule:
-    c += alpha * sum(x - c) / (1 + n), over the n rows of the class. Those are the rows of every rank in
-    `process_group`, by default of all ranks, so each of them must make the call.
+    A row adds |x - weight[label]|^2 / 2. The call is `center(x, labels)`, with [B, D] embeddings and [B] classes.
 
-    >>> center = fastloss.nn.Center(1000, 64, alpha=0.5)
-    >>> loss = center(torch.randn(8, 64), torch.arange(8))
+    Args:
+        num_classes, embedding_size: C and D, the shape of `weight`.
+        alpha: If given, the centers take no gradient. Each training call moves them by the paper's rule instead:
+            c += alpha * sum(x - c) / (1 + n), over the n rows of the class.
+        sparse_grad: Whether the gradient holds only the batch's classes.
+        process_group: The ranks whose rows move the centers, by default all. Each of them must make the call.
+        **options: Those of `fastloss.center`, which become attributes, and `device` and `dtype`.
+
+    Example:
+        >>> center = fastloss.nn.Center(1000, 64, alpha=0.5)
+        >>> loss = center(torch.randn(8, 64), torch.arange(8))
     """
 
     function = center

@@ -24,7 +24,23 @@ def _as_linear(parameter: Tensor, embedding_size: int, generator: torch.Generato
 
 
 class Softmax(ClassificationHead):
-    """`fastloss.softmax`, with a bias if `bias=True`."""
+    """Plain softmax, as a head that holds its class weights.
+
+    Cross-entropy over x @ weight.T + bias.
+    The call is `head(x, labels)`, with [B, D] embeddings and [B] classes.
+
+    Args:
+        num_classes, embedding_size: C and D, the shape of `weight`.
+        bias: Whether there is a [C] bias.
+        sample_rate: The share of the classes that a training step uses, the batch's own among them.
+        sparse_grad: Whether the gradient holds only the classes in use.
+        process_group: Splits the classes over its ranks.
+        **options: Those of `fastloss.softmax`, which become attributes, and `device` and `dtype`.
+
+    Example:
+        >>> head = fastloss.nn.Softmax(1000, 64, bias=True)
+        >>> loss = head(torch.randn(8, 64), torch.randint(1000, (8,)))
+    """
 
     function = classification.softmax
     normalizes_weight = False
@@ -97,7 +113,23 @@ class _AnnealedHead(ClassificationHead):
 
 
 class LSoftmax(_AnnealedHead):
-    """`fastloss.lsoftmax`. `blend_start` and `blend_decay` anneal the blend."""
+    """L-Softmax (Liu et al., ICML 2016), as a head that holds its class weights.
+
+    Cross-entropy over |x| |w| cos(theta), with the target's angle theta multiplied by `margin`.
+    The call is `head(x, labels)`, with [B, D] embeddings and [B] classes.
+
+    Args:
+        num_classes, embedding_size: C and D, the shape of `weight`.
+        blend_start, blend_decay: Training step t takes the blend max(blend, blend_start / (1 + blend_decay * t)).
+        sample_rate: The share of the classes that a training step uses, the batch's own among them.
+        sparse_grad: Whether the gradient holds only the classes in use.
+        process_group: Splits the classes over its ranks.
+        **options: Those of `fastloss.lsoftmax`, which become attributes, and `device` and `dtype`.
+
+    Example:
+        >>> head = fastloss.nn.LSoftmax(1000, 64, blend_start=1000.0)
+        >>> loss = head(torch.randn(8, 64), torch.randint(1000, (8,)))
+    """
 
     function = classification.lsoftmax
     normalizes_weight = False
@@ -110,14 +142,46 @@ class LSoftmax(_AnnealedHead):
 
 
 class SphereFace(_AnnealedHead):
-    """`fastloss.sphereface`. `blend_start` and `blend_decay` anneal the blend."""
+    """A-Softmax (Liu et al., SphereFace, CVPR 2017), as a head that holds its class weights.
+
+    Cross-entropy over |x| cos(theta), with the target's angle theta multiplied by `margin`.
+    The call is `head(x, labels)`, with [B, D] embeddings and [B] classes.
+
+    Args:
+        num_classes, embedding_size: C and D, the shape of `weight`.
+        blend_start, blend_decay: Training step t takes the blend max(blend, blend_start / (1 + blend_decay * t)).
+        sample_rate: The share of the classes that a training step uses, the batch's own among them.
+        sparse_grad: Whether the gradient holds only the classes in use.
+        process_group: Splits the classes over its ranks.
+        **options: Those of `fastloss.sphereface`, which become attributes, and `device` and `dtype`.
+
+    Example:
+        >>> head = fastloss.nn.SphereFace(1000, 64, margin=4, blend=5.0, blend_start=1000.0)
+        >>> loss = head(torch.randn(8, 64), torch.randint(1000, (8,)))
+    """
 
     function = classification.sphereface
     live_options = {**_AnnealedHead.live_options, "scale": POSITIVE}
 
 
 class CosFace(ClassificationHead):
-    """`fastloss.cosface`."""
+    """CosFace (Wang et al., CVPR 2018), as a head that holds its class weights.
+
+    Cross-entropy over scale * cos(theta), with scale * (cos(theta) - margin) for the target.
+    The call is `head(x, labels)`, with [B, D] embeddings and [B] classes.
+
+    Args:
+        num_classes, embedding_size: C and D, the shape of `weight`.
+        sub_centers: K. Above 1, `weight` is [C, K, D], and a class's nearest sub-center counts.
+        sample_rate: The share of the classes that a training step uses, the batch's own among them.
+        sparse_grad: Whether the gradient holds only the classes in use.
+        process_group: Splits the classes over its ranks.
+        **options: Those of `fastloss.cosface`, which become attributes, and `device` and `dtype`.
+
+    Example:
+        >>> head = fastloss.nn.CosFace(1000, 64, margin=0.4)
+        >>> loss = head(torch.randn(8, 64), torch.randint(1000, (8,)))
+    """
 
     function = classification.cosface
     live_options = {"margin": FINITE, "scale": POSITIVE}
@@ -125,7 +189,23 @@ class CosFace(ClassificationHead):
 
 
 class ArcFace(ClassificationHead):
-    """`fastloss.arcface`."""
+    """ArcFace (Deng et al., CVPR 2019), as a head that holds its class weights.
+
+    Cross-entropy over scale * cos(theta), with scale * cos(theta + margin) for the target.
+    The call is `head(x, labels)`, with [B, D] embeddings and [B] classes.
+
+    Args:
+        num_classes, embedding_size: C and D, the shape of `weight`.
+        sub_centers: K. Above 1, `weight` is [C, K, D], and a class's nearest sub-center counts.
+        sample_rate: The share of the classes that a training step uses, the batch's own among them.
+        sparse_grad: Whether the gradient holds only the classes in use.
+        process_group: Splits the classes over its ranks.
+        **options: Those of `fastloss.arcface`, which become attributes, and `device` and `dtype`.
+
+    Example:
+        >>> head = fastloss.nn.ArcFace(1000, 64, margin=0.3, sample_rate=0.1)
+        >>> loss = head(torch.randn(8, 64), torch.randint(1000, (8,)))
+    """
 
     function = classification.arcface
     live_options = {"margin": ANGLE, "scale": POSITIVE}
@@ -134,7 +214,23 @@ class ArcFace(ClassificationHead):
 
 
 class MarginSoftmax(ClassificationHead):
-    """`fastloss.margin_softmax`."""
+    """The three margins together (Deng et al., ArcFace, CVPR 2019), as a head that holds its class weights.
+
+    Cross-entropy over scale * cos(theta), with scale * (cos(m1 theta + m2) - m3) for the target.
+    The call is `head(x, labels)`, with [B, D] embeddings and [B] classes.
+
+    Args:
+        num_classes, embedding_size: C and D, the shape of `weight`.
+        sub_centers: K. Above 1, `weight` is [C, K, D], and a class's nearest sub-center counts.
+        sample_rate: The share of the classes that a training step uses, the batch's own among them.
+        sparse_grad: Whether the gradient holds only the classes in use.
+        process_group: Splits the classes over its ranks.
+        **options: Those of `fastloss.margin_softmax`, which become attributes, and `device` and `dtype`.
+
+    Example:
+        >>> head = fastloss.nn.MarginSoftmax(1000, 64, m2=0.3, m3=0.2)
+        >>> loss = head(torch.randn(8, 64), torch.randint(1000, (8,)))
+    """
 
     function = classification.margin_softmax
     optional = ("past_pi",)

@@ -19,15 +19,21 @@ from fastloss.nn.resettable import Resettable
 
 
 class MemoryBank(Resettable, SharesGroup):
-    """Compares each batch with the last `size` embeddings, its own among them, which carry no gradient
-    (Wang et al., Cross-Batch Memory, CVPR 2020).
+    """A pair loss between each batch and a queue of past embeddings (Wang et al., Cross-Batch Memory, CVPR 2020).
 
-    Each rank keeps its own queue. With a `process_group`, here or on the loss, all keep one queue of every rank's
-    rows, and return the whole batch's loss. In `eval()` the queue stays as it is. Without `embedding_size` it takes
-    its width from the first batch. It follows the batches' device.
+    The call is `bank(x, labels)`, with [B, D] embeddings and [B] ids. The batch joins the queue, and each of its rows
+    is compared with all the others there, which carry no gradient. In `eval()` the queue is left as it was.
 
-    >>> bank = fastloss.nn.MemoryBank(fastloss.nn.MultiSimilarity(), size=1000)
-    >>> loss = bank(torch.randn(8, 64), torch.arange(8) % 4)
+    Args:
+        loss: One of `fastloss.nn`'s pair losses.
+        size: How many rows the queue holds. A batch must fit.
+        embedding_size: D. By default it is the first batch's. The queue also follows the batches' device.
+        process_group: Its ranks keep one queue of all their rows, and return the whole batch's loss. The loss's own
+            group serves too. Without one, each rank keeps its own queue.
+
+    Example:
+        >>> bank = fastloss.nn.MemoryBank(fastloss.nn.MultiSimilarity(), size=1000)
+        >>> loss = bank(torch.randn(8, 64), torch.arange(8) % 4)
     """
 
     embeddings: Tensor

@@ -27,14 +27,38 @@ class PairLoss(LossModule):
 
 
 class Contrastive(PairLoss):
-    """`fastloss.contrastive`."""
+    """Contrastive loss (Hadsell et al., CVPR 2006), as a module.
+
+    At distance d, a positive pair adds d^2 / 2 and a negative pair max(margin - d, 0)^2 / 2.
+    The call is `module(x, labels)`, with [B, D] embeddings and [B] ids. It also takes `refs`, `ref_labels` and
+    `self_index`.
+
+    Args:
+        **options: Those of `fastloss.contrastive`, which become attributes.
+
+    Example:
+        >>> module = fastloss.nn.Contrastive(margin=0.8)
+        >>> loss = module(torch.randn(32, 64), torch.arange(32) // 4)
+    """
 
     function = pairs.contrastive
     live_options = {"margin": NON_NEGATIVE}
 
 
 class Triplet(PairLoss):
-    """`fastloss.triplet`."""
+    """Triplet loss (Schroff et al., FaceNet, CVPR 2015), as a module.
+
+    Each mined triplet adds max(margin + dist(anchor, positive) - dist(anchor, negative), 0).
+    The call is `module(x, labels)`, with [B, D] embeddings and [B] ids. It also takes `refs`, `ref_labels` and
+    `self_index`.
+
+    Args:
+        **options: Those of `fastloss.triplet`, which become attributes.
+
+    Example:
+        >>> module = fastloss.nn.Triplet(mining="batch_hard")
+        >>> loss = module(torch.randn(32, 64), torch.arange(32) // 4)
+    """
 
     function = pairs.triplet
     live_options = {"margin": FINITE}
@@ -42,14 +66,39 @@ class Triplet(PairLoss):
 
 
 class NPair(PairLoss):
-    """`fastloss.npair`."""
+    """N-pair loss (Sohn, NeurIPS 2016), as a module.
+
+    With s the dot product, a positive pair adds log(1 + sum_n exp(scale (s_an - s_ap))).
+    The call is `module(x, labels)`, with [B, D] embeddings and [B] ids. It also takes `refs`, `ref_labels` and
+    `self_index`.
+
+    Args:
+        **options: Those of `fastloss.npair`, which become attributes.
+
+    Example:
+        >>> module = fastloss.nn.NPair(scale=10.0, normalize=True)
+        >>> loss = module(torch.randn(32, 64), torch.arange(32) // 4)
+    """
 
     function = pairs.npair
     live_options = {"scale": POSITIVE}
 
 
 class MultiSimilarity(PairLoss):
-    """`fastloss.multi_similarity`."""
+    """Multi-similarity loss (Wang et al., CVPR 2019), as a module.
+
+    With s the cosine, an anchor adds log(1 + sum_p exp(-alpha (s - base))) / alpha over its mined positives, and
+    log(1 + sum_n exp(beta (s - base))) / beta over its mined negatives.
+    The call is `module(x, labels)`, with [B, D] embeddings and [B] ids. It also takes `refs`, `ref_labels` and
+    `self_index`.
+
+    Args:
+        **options: Those of `fastloss.multi_similarity`, which become attributes.
+
+    Example:
+        >>> module = fastloss.nn.MultiSimilarity()
+        >>> loss = module(torch.randn(32, 64), torch.arange(32) // 4)
+    """
 
     function = pairs.multi_similarity
     live_options = {"alpha": POSITIVE, "beta": POSITIVE, "base": FINITE, "epsilon": FINITE}
@@ -57,7 +106,20 @@ class MultiSimilarity(PairLoss):
 
 
 class Circle(PairLoss):
-    """`fastloss.circle`."""
+    """Circle loss (Sun et al., CVPR 2020), as a module.
+
+    An anchor adds log(1 + sum_n exp(gamma a_n (s - margin)) * sum_p exp(-gamma a_p (s - 1 + margin))), where s is
+    the cosine and each weight a is how far s is from its optimum.
+    The call is `module(x, labels)`, with [B, D] embeddings and [B] ids. It also takes `refs`, `ref_labels` and
+    `self_index`.
+
+    Args:
+        **options: Those of `fastloss.circle`, which become attributes.
+
+    Example:
+        >>> module = fastloss.nn.Circle(margin=0.25)
+        >>> loss = module(torch.randn(32, 64), torch.arange(32) // 4)
+    """
 
     function = pairs.circle
     live_options = {"margin": FINITE, "gamma": POSITIVE}

@@ -31,14 +31,39 @@ class _ProxyLoss(WeightedLoss):
 
 
 class ProxyNCA(_ProxyLoss):
-    """`fastloss.proxy_nca`."""
+    """Proxy-NCA (Movshovitz-Attias et al., ICCV 2017), as a module that holds its proxies.
+
+    A row of class y adds scale d_y + log sum_{j != y} exp(-scale d_j), with d = 2 - 2 cos.
+    The call is `module(x, labels)`, with [B, D] embeddings and [B] classes.
+
+    Args:
+        num_classes, embedding_size: C and D, the shape of `weight`.
+        **options: Those of `fastloss.proxy_nca`, which become attributes, and `device` and `dtype`.
+
+    Example:
+        >>> module = fastloss.nn.ProxyNCA(1000, 64, scale=8.0)
+        >>> loss = module(torch.randn(8, 64), torch.randint(1000, (8,)))
+    """
 
     function = proxies.proxy_nca
     live_options = {"scale": POSITIVE}
 
 
 class ProxyAnchor(_ProxyLoss):
-    """`fastloss.proxy_anchor`."""
+    """Proxy-Anchor (Kim et al., CVPR 2020), as a module that holds its proxies.
+
+    With c the cosine to a row, each proxy adds log(1 + sum exp(-alpha (c - margin))) over the rows of its class,
+    and log(1 + sum exp(alpha (c + margin))) over the rest.
+    The call is `module(x, labels)`, with [B, D] embeddings and [B] classes.
+
+    Args:
+        num_classes, embedding_size: C and D, the shape of `weight`.
+        **options: Those of `fastloss.proxy_anchor`, which become attributes, and `device` and `dtype`.
+
+    Example:
+        >>> module = fastloss.nn.ProxyAnchor(1000, 64)
+        >>> loss = module(torch.randn(8, 64), torch.randint(1000, (8,)))
+    """
 
     function = proxies.proxy_anchor
     live_options = {"alpha": POSITIVE, "margin": FINITE}

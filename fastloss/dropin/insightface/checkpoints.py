@@ -26,7 +26,13 @@ def _class_tensors(checkpoint: dict[str, Any]) -> list[tuple[dict[str, Any], str
 
 
 def reshard_checkpoints(source: str | PathLike[str], target: str | PathLike[str], ranks: int) -> None:
-    """Write `checkpoint_gpu_{rank}.pt` for `ranks` ranks to `target`, holding one new shard in memory at a time."""
+    """Rewrite insightface's checkpoints for another number of ranks, holding one new shard in memory at a time.
+
+    Args:
+        source: The folder with one `checkpoint_gpu_{rank}.pt` for each rank that saved.
+        target: A folder that has no such files yet.
+        ranks: How many files to write there.
+    """
     source, target, ranks = Path(source), Path(target), checks.integer("ranks", ranks, at_least=1)
     paths = list(takewhile(Path.exists, (source / _NAME.format(rank) for rank in count())))
     if not paths or len(paths) != len(list(source.glob(_NAME.format("*")))):

@@ -32,6 +32,12 @@ def _angular(margin: float) -> dict[str, Any]:
 
 
 class ArcFace(Margin):
+    """insightface's margin for `PartialFC_V2`: the target's logit is s * cos(theta + margin), with slope s.
+
+    Example:
+        >>> margin = fastloss.dropin.insightface.ArcFace()
+        >>> logits = margin(torch.rand(8, 1000), torch.arange(8))  # from cosines
+    """
     def __init__(self, s: float = 64.0, margin: float = 0.5) -> None:
         super().__init__()
         self.s, self.margin = s, margin
@@ -41,6 +47,12 @@ class ArcFace(Margin):
 
 
 class CosFace(Margin):
+    """insightface's margin for `PartialFC_V2`: the target's logit is s * (cos(theta) - m).
+
+    Example:
+        >>> margin = fastloss.dropin.insightface.CosFace()
+        >>> logits = margin(torch.rand(8, 1000), torch.arange(8))  # from cosines
+    """
     def __init__(self, s: float = 64.0, m: float = 0.40) -> None:
         super().__init__()
         self.s, self.m = s, m
@@ -50,7 +62,14 @@ class CosFace(Margin):
 
 
 class CombinedMarginLoss(Margin):
-    """ArcFace with margin m2, or if m3 > 0 CosFace with margin m3, whatever m1 and m2 are."""
+    """insightface's margin for `PartialFC_V2`. It is `CosFace` with margin m3 if m3 > 0, else `ArcFace` with m2.
+
+    A positive `interclass_filtering_threshold` turns other classes' cosines above it into 0.
+
+    Example:
+        >>> margin = fastloss.dropin.insightface.CombinedMarginLoss(64.0, 1.0, 0.5, 0.0)
+        >>> logits = margin(torch.rand(8, 1000), torch.arange(8))  # from cosines
+    """
 
     def __init__(self, s: float, m1: float, m2: float, m3: float, interclass_filtering_threshold: float = 0) -> None:
         super().__init__()

@@ -20,7 +20,21 @@ from fastloss.nn.sharded import ShardedLoss
 
 
 class PartialFC_V2(ShardedLoss):
-    """A margin that is not one of this package's gets the whole matrix of cosines, as it expects."""
+    """insightface's head (An et al., Partial FC, CVPR 2022): cross-entropy over sampled classes, split over all ranks.
+
+    The call takes this rank's [B, D] embeddings and [B] classes, and returns the whole batch's loss.
+
+    Args:
+        margin_loss: One of this package's margins, which run fused. Any other gets the whole matrix of cosines.
+        embedding_size, num_classes: D and C.
+        sample_rate: The share of each rank's classes that a call uses.
+        fp16: Whether the products run in float16 on CUDA.
+
+    Example:
+        >>> from fastloss.dropin.insightface import CosFace, PartialFC_V2
+        >>> head = PartialFC_V2(CosFace(), 64, 1000, sample_rate=0.2)
+        >>> loss = head(torch.randn(8, 64), torch.arange(8))
+    """
 
     _version = 2
     _sampled: Tensor

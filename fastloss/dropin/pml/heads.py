@@ -47,6 +47,12 @@ class _WeightedLoss(FusedLoss, Resettable):
 
 
 class ArcFaceLoss(_WeightedLoss, original.ArcFaceLoss):
+    """pytorch-metric-learning's class, with its arguments. It runs `fastloss.arcface`, with `margin` in degrees.
+
+    Example:
+        >>> loss = fastloss.dropin.pml.losses.ArcFaceLoss(num_classes=1000, embedding_size=64)
+        >>> value = loss(torch.randn(8, 64), torch.arange(8) // 2)
+    """
     _numbers, _positive = ("margin",), ("scale",)
 
     def _covers_options(self) -> bool:
@@ -62,11 +68,23 @@ class ArcFaceLoss(_WeightedLoss, original.ArcFaceLoss):
 
 
 class SubCenterArcFaceLoss(ArcFaceLoss, original.SubCenterArcFaceLoss):
+    """pytorch-metric-learning's class, with its arguments. It runs `fastloss.arcface` with sub-centers.
+
+    Example:
+        >>> loss = fastloss.dropin.pml.losses.SubCenterArcFaceLoss(num_classes=1000, embedding_size=64)
+        >>> value = loss(torch.randn(8, 64), torch.arange(8) // 2)
+    """
     def _loss(self, x: Tensor, weight: Tensor, labels: Tensor, **common: Any) -> Any:
         return super()._loss(x, weight.unflatten(0, (-1, self.sub_centers)), labels, **common)
 
 
 class CosFaceLoss(_WeightedLoss, original.CosFaceLoss):
+    """pytorch-metric-learning's class, with its arguments. It runs `fastloss.cosface`.
+
+    Example:
+        >>> loss = fastloss.dropin.pml.losses.CosFaceLoss(num_classes=1000, embedding_size=64)
+        >>> value = loss(torch.randn(8, 64), torch.arange(8) // 2)
+    """
     _numbers, _positive = ("margin",), ("scale",)
 
     def _loss(self, x: Tensor, weight: Tensor, labels: Tensor, **common: Any) -> Any:
@@ -74,6 +92,12 @@ class CosFaceLoss(_WeightedLoss, original.CosFaceLoss):
 
 
 class NormalizedSoftmaxLoss(_WeightedLoss, original.NormalizedSoftmaxLoss):
+    """pytorch-metric-learning's class, with its arguments. It runs `fastloss.cosface` with no margin.
+
+    Example:
+        >>> loss = fastloss.dropin.pml.losses.NormalizedSoftmaxLoss(num_classes=1000, embedding_size=64)
+        >>> value = loss(torch.randn(8, 64), torch.arange(8) // 2)
+    """
     _positive = ("temperature",)
 
     def _loss(self, x: Tensor, weight: Tensor, labels: Tensor, **common: Any) -> Any:
@@ -95,16 +119,34 @@ class _MultipleOfAngle(_WeightedLoss):
 
 
 class LargeMarginSoftmaxLoss(_MultipleOfAngle, original.LargeMarginSoftmaxLoss):
+    """pytorch-metric-learning's class, with its arguments. It runs `fastloss.lsoftmax` with no blend.
+
+    Example:
+        >>> loss = fastloss.dropin.pml.losses.LargeMarginSoftmaxLoss(num_classes=1000, embedding_size=64)
+        >>> value = loss(torch.randn(8, 64), torch.arange(8) // 2)
+    """
     def _loss(self, x: Tensor, weight: Tensor, labels: Tensor, **common: Any) -> Any:
         return fastloss.lsoftmax(self._scaled(x), weight, labels, margin=self.margin, blend=0.0, **common)
 
 
 class SphereFaceLoss(_MultipleOfAngle, original.SphereFaceLoss):
+    """pytorch-metric-learning's class, with its arguments. It runs `fastloss.sphereface`.
+
+    Example:
+        >>> loss = fastloss.dropin.pml.losses.SphereFaceLoss(num_classes=1000, embedding_size=64)
+        >>> value = loss(torch.randn(8, 64), torch.arange(8) // 2)
+    """
     def _loss(self, x: Tensor, weight: Tensor, labels: Tensor, **common: Any) -> Any:
         return fastloss.sphereface(self._scaled(x), weight, labels, margin=self.margin, **common)
 
 
 class ProxyNCALoss(_WeightedLoss, original.ProxyNCALoss):
+    """pytorch-metric-learning's class, with its arguments. It runs `fastloss.proxy_nca` with `include_positive`.
+
+    Example:
+        >>> loss = fastloss.dropin.pml.losses.ProxyNCALoss(num_classes=1000, embedding_size=64)
+        >>> value = loss(torch.randn(8, 64), torch.arange(8) // 2)
+    """
     _measures, _positive = (Measure("squared", True), COSINE), ("softmax_scale",)
 
     def __init__(self, num_classes: int, embedding_size: int, **kwargs: Any) -> None:
@@ -120,6 +162,12 @@ class ProxyNCALoss(_WeightedLoss, original.ProxyNCALoss):
 
 
 class ProxyAnchorLoss(_WeightedLoss, original.ProxyAnchorLoss):
+    """pytorch-metric-learning's class, with its arguments. It runs `fastloss.proxy_anchor`.
+
+    Example:
+        >>> loss = fastloss.dropin.pml.losses.ProxyAnchorLoss(num_classes=1000, embedding_size=64)
+        >>> value = loss(torch.randn(8, 64), torch.arange(8) // 2)
+    """
     _reductions, _numbers, _positive = ("divisor",), ("margin",), ("alpha",)
 
     def _loss(self, x: Tensor, weight: Tensor, labels: Tensor, **common: Any) -> Any:

@@ -20,8 +20,16 @@ from fastloss.nn.recomputation import Call
 
 
 class CrossBatchMemory(SharesGroup, original.CrossBatchMemory):
-    """Each rank keeps its own queue. With `process_group`, all keep one queue of every rank's rows, and return the
-    whole batch's loss."""
+    """pytorch-metric-learning's class, with its arguments: a pair loss against a queue of past embeddings.
+
+    Each rank keeps its own queue. With `process_group`, all keep one queue of every rank's rows, and return the
+    whole batch's loss.
+
+    Example:
+        >>> losses = fastloss.dropin.pml.losses
+        >>> loss = losses.CrossBatchMemory(losses.ContrastiveLoss(), embedding_size=64)
+        >>> value = loss(torch.randn(8, 64), torch.arange(8) // 2)
+    """
 
     curr_batch_idx: Tensor
 

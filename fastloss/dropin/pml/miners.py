@@ -78,6 +78,13 @@ def _list_indices(miner: _LazyMiner, settings: dict[str, Any], *inputs: Tensor |
 
 
 class TripletMarginMiner(_LazyMiner, original.TripletMarginMiner):
+    """pytorch-metric-learning's class, with its arguments. A fused loss does its mining, and lists no indices.
+
+    Example:
+        >>> from fastloss.dropin.pml import losses, miners
+        >>> losses.TripletMarginLoss().path(miners.TripletMarginMiner())
+        'fused'
+    """
     _settings = ("margin", "type_of_triplets")
 
     def _rule(self) -> MiningRule:
@@ -87,6 +94,13 @@ class TripletMarginMiner(_LazyMiner, original.TripletMarginMiner):
 
 
 class BatchHardMiner(_LazyMiner, original.BatchHardMiner):
+    """pytorch-metric-learning's class, with its arguments. A fused loss does its mining, and lists no indices.
+
+    Example:
+        >>> from fastloss.dropin.pml import losses, miners
+        >>> losses.TripletMarginLoss().path(miners.BatchHardMiner())
+        'fused'
+    """
     _settings = ("pos_strategy", "neg_strategy", "allowed_pos_range", "allowed_neg_range")
 
     def _rule(self) -> MiningRule:
@@ -95,6 +109,13 @@ class BatchHardMiner(_LazyMiner, original.BatchHardMiner):
 
 
 class MultiSimilarityMiner(_LazyMiner, original.MultiSimilarityMiner):
+    """pytorch-metric-learning's class, with its arguments. A fused loss does its mining, and lists no indices.
+
+    Example:
+        >>> from fastloss.dropin.pml import losses, miners
+        >>> losses.MultiSimilarityLoss().path(miners.MultiSimilarityMiner())
+        'fused'
+    """
     _size, _settings = 4, ("epsilon",)
 
     def _rule(self) -> MiningRule:

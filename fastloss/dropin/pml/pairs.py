@@ -38,6 +38,14 @@ class PairLoss(FusedLoss):
 
 
 class ContrastiveLoss(PairLoss, original.ContrastiveLoss):
+    """pytorch-metric-learning's class, with its arguments. Its terms are not `fastloss.contrastive`'s.
+
+    At distance d, a positive pair adds max(d - pos_margin, 0) and a negative pair max(neg_margin - d, 0).
+
+    Example:
+        >>> loss = fastloss.dropin.pml.losses.ContrastiveLoss()
+        >>> value = loss(torch.randn(8, 64), torch.arange(8) // 2)
+    """
     _measures, _numbers = _DISTANCES, ("pos_margin", "neg_margin")
 
     def _terms(self, x: Tensor, rule: MiningRule, measure: Measure) -> Pooled:
@@ -55,6 +63,12 @@ class ContrastiveLoss(PairLoss, original.ContrastiveLoss):
 
 
 class TripletMarginLoss(PairLoss, original.TripletMarginLoss):
+    """pytorch-metric-learning's class, with its arguments. It runs as `fastloss.triplet` does.
+
+    Example:
+        >>> loss = fastloss.dropin.pml.losses.TripletMarginLoss(margin=0.2)
+        >>> value = loss(torch.randn(8, 64), torch.arange(8) // 2)
+    """
     _measures, _numbers = _DISTANCES, ("margin",)
 
     def _covers_options(self) -> bool:
@@ -113,6 +127,12 @@ class _FilteredLoss(PairLoss):
 
 
 class MultiSimilarityLoss(_FilteredLoss, original.MultiSimilarityLoss):
+    """pytorch-metric-learning's class, with its arguments. It runs as `fastloss.multi_similarity` does.
+
+    Example:
+        >>> loss = fastloss.dropin.pml.losses.MultiSimilarityLoss()
+        >>> value = loss(torch.randn(8, 64), torch.arange(8) // 2)
+    """
     _numbers, _positive = ("base",), ("alpha", "beta")
 
     def _terms(self, x: Tensor, rule: MiningRule, measure: Measure) -> Pooled:
@@ -120,6 +140,12 @@ class MultiSimilarityLoss(_FilteredLoss, original.MultiSimilarityLoss):
 
 
 class CircleLoss(_FilteredLoss, original.CircleLoss):
+    """pytorch-metric-learning's class, with its arguments. It runs as `fastloss.circle` does.
+
+    Example:
+        >>> loss = fastloss.dropin.pml.losses.CircleLoss()
+        >>> value = loss(torch.randn(8, 64), torch.arange(8) // 2)
+    """
     _reductions, _numbers, _positive = ("mean_active", "sum"), ("m",), ("gamma",)
 
     def _covers_options(self) -> bool:
@@ -131,7 +157,12 @@ class CircleLoss(_FilteredLoss, original.CircleLoss):
 
 
 class NPairsLoss(FusedLoss, original.NPairsLoss):
-    """Uses the first two rows of each class."""
+    """pytorch-metric-learning's class, with its arguments. It runs `fastloss.npair` on each class's first two rows.
+
+    Example:
+        >>> loss = fastloss.dropin.pml.losses.NPairsLoss()
+        >>> value = loss(torch.randn(8, 64), torch.arange(8) // 2)
+    """
 
     _measures = (COSINE, Measure("dot", False))
     _counted: Tensor | int = 0
