@@ -109,7 +109,9 @@ def fit(
 
 def evaluate(embeddings: Tensor, labels: Tensor, held_out: Tensor) -> tuple[Retrieval, Verification]:
     """Held-out images search the training images, and are verified against each other or, if too few, against all."""
-    retrieval = fastloss.metrics.retrieval(embeddings[held_out], labels[held_out], embeddings[~held_out], labels[~held_out])
+    retrieval = fastloss.metrics.retrieval(
+        embeddings[held_out], labels[held_out], embeddings[~held_out], labels[~held_out]
+    )
     verified = held_out if labels[held_out].bincount().max() > 1 and len(labels[held_out].unique()) > 1 else slice(None)
     sizes = labels[verified].bincount()
     impostors = int(sizes.sum() ** 2 - sizes.square().sum()) // 2
@@ -154,7 +156,9 @@ def main(arguments: list[str] | None = None) -> float:
     if hasattr(loss, "topk"):
         predicted = loss.topk(embeddings[held_out], 1).indices[:, 0]
         print(f"held-out accuracy, by the nearest class: {(predicted == labels[held_out]).float().mean():.1%}")
-    print(f"Recall@1 {retrieval.recall[1]:.1%}, R-precision {retrieval.r_precision:.1%}, MAP@R {retrieval.map_at_r:.1%}")
+    print(
+        f"Recall@1 {retrieval.recall[1]:.1%}, R-precision {retrieval.r_precision:.1%}, MAP@R {retrieval.map_at_r:.1%}"
+    )
     tars = [f"TAR {verification.tar[far]:.1%} at FAR {far:g}" for far in (1e-2, 1e-4) if far in verification.tar]
     print(", ".join([*tars, f"EER {verification.eer:.2%}"]), f"picture: {options.picture}", sep="\n")
     return retrieval.recall[1]

@@ -57,7 +57,9 @@ def test_evaluation(tmp_path):
 
 
 def test_changing_classes(tmp_path):
-    assert run_page("docs/classification.md", tmp_path, slice(1), torch=torch, fastloss=fastloss)["head"].num_classes == 3
+    assert (
+        run_page("docs/classification.md", tmp_path, slice(1), torch=torch, fastloss=fastloss)["head"].num_classes == 3
+    )
 
 
 def test_links_lead_somewhere():

@@ -67,15 +67,16 @@ def sorted_values(values: Tensor) -> Tensor:
 
 def sifted(scores: Tensor, windows: Tensor) -> tuple[Tensor, Tensor]:
     """How many scores are above each window, and those within any. PyTorch's masks are several times as slow."""
-    above, inside = np.zeros(len(windows), np.int64), []
-    for block in scores.split(max(_CACHED_SCORES // scores.shape[1], 1)):
-        values = block.numpy().ravel()
-        kept = np.zeros(len(values), bool)
-        for window, (low, high) in enumerate(windows.numpy()):
+    above, inside, matrix, bounds = np.zeros(len(windows), np.int64), [], scores.numpy(), windows.tolist()
+    rows = max(_CACHED_SCORES // matrix.shape[1], 1)
+    for first in range(0, len(matrix), rows):
+        values = matrix[first : first + rows].ravel()
+        for window, (low, high) in enumerate(bounds):
             over = values >= high
-            kept |= (values >= low) ^ over
-            above[window] += np.count_nonzero(over)
-        inside.append(values[np.flatnonzero(kept)])
+            inside.append(values[((values >= low) ^ over).nonzero()])
+            above[window] += (count := np.count_nonzero(over))
+            if count * 16 < len(values):  # the windows ascend
+                values = values[over.nonzero()]
     return torch.from_numpy(above), torch.from_numpy(np.concatenate(inside))
 
 

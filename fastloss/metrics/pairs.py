@@ -18,7 +18,7 @@ from fastloss.ops.search import Advance, plan_search, searching
 from fastloss.search import paired_cosines
 
 _RATE = Rule("above 0 and below 1", lambda rate: 0 < rate < 1)
-_BIN_BYTES = 160  # of a tally, with its temporaries
+_COPIES = 8  # of a kept score, while it is sorted
 _PAIRS_A_SAMPLE = 2048  # a listed pair costs as much as a hundred of a product's
 
 Rates = float | Iterable[float] | None
@@ -109,19 +109,19 @@ def _listed(x: Tensor, pairs: Tensor, same: Tensor, far: Rates, progress: bool) 
     genuine, impostors = pairs[same], pairs[~same]
     rates = _checked_rates(far, (len(genuine), len(impostors)))
     with searching(x, "verification", len(pairs), progress) as advance:
-        result = _listed_curve(x, genuine, impostors, advance).result(rates)
+        result = _listed_curve(x, genuine, impostors, rates, advance).result(rates)
     assert result is not None
     return result
 
 
-def _listed_curve(x: Tensor, genuine: Tensor, impostors: Tensor, advance: Advance) -> Curve:
-    tally = Tally(x.new_tensor([EVERY_COSINE], dtype=accumulator(x.dtype)))
+def _listed_curve(x: Tensor, genuine: Tensor, impostors: Tensor, rates: list[float], advance: Advance) -> Curve:
+    tally = Tally(x.new_tensor([EVERY_COSINE], dtype=accumulator(x.dtype)), capacity=len(genuine) + len(impostors))
     elements = min(2**18 if x.is_cpu else 2**24, settings.workspace_limit() // 64)
     for kind, pairs in ((GENUINE, genuine), (IMPOSTOR, impostors)):
         for part in pairs.split(max(elements // x.shape[1], 1)):
             tally.add(kind, paired_cosines(x.index_select(0, part[:, 0]), x.index_select(0, part[:, 1])))
             advance(len(part))
-    return tally.curve((len(genuine), len(impostors)))
+    return tally.curve((len(genuine), len(impostors)), rates)
 
 
 class _Groups(NamedTuple):
@@ -161,17 +161,17 @@ class _Groups(NamedTuple):
 
 def _every_pair(x: Tensor, groups: _Groups, rates: list[float], progress: bool) -> Verification:
     """A sample says where the thresholds are likely to be. If it was wrong, or a tally overflows, passes narrow in."""
-    totals, capacity = groups.totals(), max(settings.workspace_limit() // 2 // _BIN_BYTES, 64 * (len(rates) + 1))
-    plan = plan_search(x, x, k=1)
+    totals, plan = groups.totals(), plan_search(x, x, k=1)
     backend, exact = backend_module(plan.backend), accumulator(plan.product)
+    capacity = max(settings.workspace_limit() // 2 // (_COPIES * exact.itemsize), 2**10)
     # Strips are low, as each computes its square on the diagonal twice. At worst every score of a tile is kept.
     elements = min(2**20 if plan.on_host else 2**27, settings.workspace_limit() // 2 // (5 * exact.itemsize))
     rows = max(min(512 if plan.on_host else 2048, math.isqrt(elements)) // SEGMENT, 1) * SEGMENT
     columns = max(elements // rows // SEGMENT, 1) * SEGMENT
 
-    size = max(min(sum(totals) // _PAIRS_A_SAMPLE, capacity // 2), 1)
+    size = max(min(sum(totals) // _PAIRS_A_SAMPLE, capacity // 4), 1)
     genuine, impostors = (groups.sample(kind, size).to(x.device) for kind in (GENUINE, IMPOSTOR))
-    windows, result = _listed_curve(x, genuine, impostors, lambda _: None).likely_windows(rates, size), None
+    windows, result = _listed_curve(x, genuine, impostors, [], lambda _: None).likely_windows(rates, size), None
     while result is None:
         with searching(x, "verification", sum(totals), progress) as advance:
             left, right = (backend.search_operand(plan, x, left=side) for side in (True, False))
@@ -184,6 +184,6 @@ def _every_pair(x: Tensor, groups: _Groups, rates: list[float], progress: bool) 
                     above, inside = backend.sift(left.part(own), right.part(others), spans=cut, windows=tally.windows)
                     tally.add(kind, inside, above)
                     advance(count)
-            curve = tally.curve(totals)
+            curve = tally.curve(totals, rates)
         windows, result = curve.deciding_windows(rates), curve.result(rates)
     return result

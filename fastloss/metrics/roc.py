@@ -16,6 +16,7 @@ GENUINE, IMPOSTOR = 0, 1
 EVERY_COSINE = (-2.0, 2.0)
 _SIGMAS = 4.0  # a guess from a sample misses once in about 15,000 times, which costs further passes
 _ROUNDING = 1e-5  # between a sampled cosine and the same one from a product
+_MOST_BINS = 2**14
 _NOT_WORTH_A_WINDOW = 2e-4  # a share of the impostors that is cheaper to keep than to count apart
 
 
@@ -41,7 +42,6 @@ class Curve(NamedTuple):
 
     lows: Tensor
     highs: Tensor
-    single: Tensor  # whether all of a bin's scores are known to equal its low
     tar: Tensor
     far: Tensor
 
@@ -56,7 +56,8 @@ class Curve(NamedTuple):
     def result(self, fars: list[float]) -> Verification | None:
         """None unless the bins on both sides of every point are single scores."""
         *places, last = self._crossings(fars, 1.0)
-        if not all(self.single[max(place - 1, 0) : place + 1].all() for place in (*places, last)):
+        single = self.lows.nextafter(self.highs) == self.highs
+        if not all(single[max(place - 1, 0) : place + 1].all() for place in (*places, last)):
             return None
         tar, far = self._rates_above(last)
         more_tar, more_far = float(self.tar[last]) - tar, float(self.far[last]) - far
@@ -71,20 +72,23 @@ class Curve(NamedTuple):
     def deciding_windows(self, fars: list[float]) -> list[tuple[float, float]]:
         """The bins on both sides of every point."""
         places = self._crossings(fars, 1.0)
-        return _merged([(float(self.lows[place]), float(self.highs[max(place - 1, 0)])) for place in places])
+        lows, highs = self.lows.clamp(*EVERY_COSINE), self.highs.clamp(*EVERY_COSINE)
+        return _merged([(float(lows[place]), float(highs[max(place - 1, 0)])) for place in places])
 
     def likely_windows(self, fars: list[float], sample: int) -> list[tuple[float, float]]:
         """Where all pairs would put the points, if this is the curve of so many random pairs of each kind."""
 
-        def doubt(rate: float) -> float:
-            return _SIGMAS * math.sqrt(rate / sample) + _SIGMAS**2 / sample + _NOT_WORTH_A_WINDOW / 2
+        def doubt(rate: float, kinds: int = 1) -> float:
+            return (
+                _SIGMAS * math.sqrt(kinds * rate * (1 - rate) / sample) + _SIGMAS**2 / sample + _NOT_WORTH_A_WINDOW / 2
+            )
 
-        eer_doubt = doubt(2 * self._rates_above(self._crossings([], 1.0)[0])[1])
+        eer_doubt = doubt(self._rates_above(self._crossings([], 1.0)[0])[1], kinds=2)
         firsts, lasts = (
             self._crossings([far + sign * doubt(far) for far in fars], 1 + sign * eer_doubt) for sign in (-1, 1)
         )
         lows = [float(self.lows[last]) if last < len(self.lows) else EVERY_COSINE[0] for last in lasts]
-        highs = [float(self.highs[max(first - 1, 0)]) for first in firsts]
+        highs = [float(self.highs[first - 1]) if first else EVERY_COSINE[1] for first in firsts]
         return _merged([(low - _ROUNDING, high + _ROUNDING) for low, high in zip(lows, highs, strict=True)])
 
 
@@ -100,49 +104,74 @@ def _merged(windows: list[tuple[float, float]]) -> list[tuple[float, float]]:
 
 
 class Tally:
-    """A histogram with a bin for each distinct score within the windows, until it has `capacity` bins."""
+    """Keeps the scores within the windows. If more than `capacity` come, it keeps only a histogram of them."""
 
-    def __init__(self, windows: Tensor, capacity: float = math.inf) -> None:
-        self.windows, self.capacity, self.overflowed = windows, capacity, False
-        self.above = windows.new_zeros((2, len(windows)), dtype=torch.int64)
-        self.edges = torch.cat([windows.new_tensor([-math.inf, math.inf]), windows.flatten()]).unique()
-        self.counts = self.above.new_zeros((2, len(self.edges)))  # of each kind, from an edge up to the next
-        self._waiting: tuple[list[Tensor], list[Tensor]] = ([], [])
-        self._waiting_count = 0
+    def __init__(self, windows: Tensor, capacity: int) -> None:
+        self.windows, self.capacity = windows, capacity
+        self._above = windows.new_zeros((2, len(windows)), dtype=torch.int64)
+        self._kept: tuple[list[Tensor], list[Tensor]] = ([], [])
+        self._kept_count = 0
+        self._edges: Tensor | None = None  # of the histogram, once there is one
+        self._dropped: Tensor | int = 0  # of each kind, how many that are no longer kept were at or above each edge
 
     def add(self, kind: int, inside: Tensor, above: Tensor | int = 0) -> None:
         """Scores within the windows, and how many others were at or above each window's high."""
-        self.above[kind] += above
-        for part in inside.split(int(min(self.capacity, len(inside) + 1))):
-            self._waiting[kind].append(part)
-            self._waiting_count += len(part)
-            if self._waiting_count >= self.capacity:
-                self._bin_waiting()
+        self._above[kind] += above
+        for part in inside.split(self.capacity):
+            if self._kept_count + len(part) > self.capacity:
+                scores = self._take_sorted()
+                self._edges = self._coarse_edges(scores) if self._edges is None else self._edges
+                self._dropped += _at_or_above(scores, self._edges)
+                del scores
+            self._kept[kind].append(part)
+            self._kept_count += len(part)
 
-    def _bin_waiting(self) -> None:
-        batches = [sorted_values(torch.cat([self.edges[:0], *parts])) for parts in self._waiting]
-        self._waiting, self._waiting_count = ([], []), 0
-        self.overflowed = len(self.edges) > self.capacity
-        distinct = [scores.unique_consecutive(return_counts=True) for scores in batches]
-        if not self.overflowed:
-            edges = sorted_values(torch.cat([self.edges, *(scores for scores, _ in distinct)])).unique_consecutive()
-            counts = self.counts.new_zeros((2, len(edges)))
-            self.edges, self.counts = edges, counts.index_copy_(1, torch.searchsorted(edges, self.edges), self.counts)
-        for counts, (scores, repeats) in zip(self.counts, distinct, strict=True):
-            counts.index_add_(0, torch.searchsorted(self.edges, scores, right=True) - 1, repeats)
+    def curve(self, totals: tuple[int, int], fars: list[float]) -> Curve:
+        """Once all scores are in. `totals` counts each kind. If all were kept, the bins at the points are single."""
+        scores = self._take_sorted()
+        if self._edges is not None:
+            return self._curve(self._edges, self._dropped + _at_or_above(scores, self._edges), totals)
+        edges = self._coarse_edges(scores)
+        deciding = self.windows.new_tensor(
+            self._curve(edges, _at_or_above(scores, edges), totals).deciding_windows(fars)
+        )
+        near = [
+            kind[a:b].unique_consecutive() for kind in scores for a, b in torch.searchsorted(kind, deciding).tolist()
+        ]
+        edges = torch.cat([edges, _with_neighbours(near)]).unique()
+        return self._curve(edges, _at_or_above(scores, edges), totals)
 
-    def curve(self, totals: tuple[int, int]) -> Curve:
-        """Once all scores are in. `totals` counts each kind."""
-        self._bin_waiting()
-        edges, counts, all_scores = self.edges.cpu(), self.counts.cpu(), torch.tensor(totals, device="cpu")[:, None]
-        # What was only counted goes in the bins between the windows: the lowest, and those that start at a high.
-        gaps = torch.searchsorted(edges, torch.cat([edges[:1], self.windows[:, 1].cpu()]))
-        kept_above = counts.sum(1, keepdim=True) - counts.cumsum(1)[:, gaps] + counts[:, gaps]
-        counted_above = torch.cat([all_scores, self.above.cpu()], 1) - kept_above
-        single = torch.full(edges.shape, not self.overflowed, device="cpu")
-        between = -counted_above.diff(dim=1, append=torch.zeros_like(all_scores))
-        counts[:, gaps] += between
-        single[gaps] &= ~between.any(0)
-        bins = (counts[GENUINE] + counts[IMPOSTOR]).nonzero()[:, 0].flip(0)
-        tar, far = counts[:, bins].cumsum(1).double() / all_scores
-        return Curve(lows=edges[bins], highs=edges[bins + 1], single=single[bins], tar=tar, far=far)
+    def _take_sorted(self) -> list[Tensor]:
+        kept, self._kept, self._kept_count = self._kept, ([], []), 0
+        return [sorted_values(torch.cat([self.windows.new_empty(0), *parts])) for parts in kept]
+
+    def _coarse_edges(self, scores: list[Tensor]) -> Tensor:
+        """Quantiles of the scores so far. Even steps too, so that a window with none yet still narrows."""
+        bins = min(self.capacity // 256 + 1, _MOST_BINS)
+        steps = torch.lerp(
+            *self.windows.T[..., None], torch.arange(17, device=self.windows.device).to(self.windows) / 16
+        )
+        quantiles = [kind[:: len(kind) // bins + 1] for kind in scores]
+        return _with_neighbours([*quantiles, steps.flatten(), steps.new_tensor([-math.inf, math.inf])]).unique()
+
+    def _curve(self, edges: Tensor, kept_above: Tensor, totals: tuple[int, int]) -> Curve:
+        # What was only counted lies in the gaps between the windows, and makes one bin of each gap.
+        all_scores, windows = torch.tensor(totals, device="cpu")[:, None], self.windows.cpu()
+        starts, stops = torch.cat([edges[:1], windows[:, 1]]), torch.cat([windows[:, 0], edges[-1:]])
+        used = torch.searchsorted(starts, edges) <= torch.searchsorted(stops, edges, right=True)
+        edges, kept_above = edges[used], kept_above[:, used]
+        counted_above = torch.cat([all_scores, self._above.cpu()], 1) - kept_above[:, torch.searchsorted(edges, starts)]
+        accepted = kept_above + torch.nn.functional.pad(counted_above, (0, 1))[:, torch.searchsorted(starts, edges)]
+        bins = accepted.sum(0).diff().nonzero()[:, 0].flip(0)
+        tar, far = accepted[:, bins].double() / all_scores
+        return Curve(lows=edges[bins], highs=edges[bins + 1], tar=tar, far=far)
+
+
+def _with_neighbours(values: list[Tensor]) -> Tensor:
+    """On the host, with the floats on both sides of each, so that it can have a bin to itself."""
+    joined = torch.cat(values).cpu()
+    return torch.cat([joined, joined.nextafter(joined + 1), joined.nextafter(joined - 1)])
+
+
+def _at_or_above(scores: list[Tensor], edges: Tensor) -> Tensor:
+    return torch.stack([len(kind) - torch.searchsorted(kind, edges.to(kind.device)) for kind in scores]).cpu()

@@ -62,9 +62,9 @@ def state_by_class(optimizer: Optimizer, parameter: Tensor) -> dict[str, float]:
     for field, value in optimizer.state.get(parameter, {}).items():
         shape = value.shape if isinstance(value, Tensor) else ()
         alike = len(shape) == parameter.dim()
-        if alike and shape[0] == len(parameter):
+        if alike and shape[:1] == parameter.shape[:1]:
             fields[field] = starts.get(field, 0.0)
-        elif isinstance(value, list) or (shape and not (alike and shape[0] == 1)):
+        elif isinstance(value, list) or (shape and not (alike and shape[:1] == (1,))):
             raise ValueError(
                 f"{type(optimizer).__name__}'s {field!r} has no row for each class, so it cannot follow them: "
                 "leave optimizer out, and build a new one"

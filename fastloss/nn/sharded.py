@@ -135,7 +135,7 @@ class ShardedLoss(WeightedLoss):
 
         def described() -> list[Tensor]:
             moves.append(move := planned())
-            checksum = zlib.crc32(move.sources.numpy(), move.new[0].num_classes)
+            checksum = zlib.crc32(move.sources.numpy().data, move.new[0].num_classes)
             return [move.sources.new_empty((0, checksum))]  # ranks compare the widths
 
         agree(group, described)

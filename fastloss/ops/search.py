@@ -5,8 +5,8 @@ A back end has three routines for this.
 - `search_operand` prepares rows for its product.
 - `segment_scores` gives a tile as [rows, segments, width], and each segment's maximum. The scores of a segment
   whose maximum is not above its row's floor may be left unwritten.
-- `sift` takes [N, 2] windows, each from a low cosine up to but not including a high one. It counts the cosines
-  above each window, and lists those within any. With [rows, 2] `spans`, a row has only the columns in its span.
+- `sift` takes [N, 2] ascending windows, each from a low cosine up to but not including a high one. It counts the
+  cosines above each window, and lists those within any. With [rows, 2] `spans`, a row has only those columns.
 """
 
 import math

@@ -38,6 +38,7 @@ class ArcFace(Margin):
         >>> margin = fastloss.dropin.insightface.ArcFace()
         >>> logits = margin(torch.rand(8, 1000), torch.arange(8))  # from cosines
     """
+
     def __init__(self, s: float = 64.0, margin: float = 0.5) -> None:
         super().__init__()
         self.s, self.margin = s, margin
@@ -53,6 +54,7 @@ class CosFace(Margin):
         >>> margin = fastloss.dropin.insightface.CosFace()
         >>> logits = margin(torch.rand(8, 1000), torch.arange(8))  # from cosines
     """
+
     def __init__(self, s: float = 64.0, m: float = 0.40) -> None:
         super().__init__()
         self.s, self.m = s, m

@@ -29,7 +29,7 @@ class _WeightedLoss(FusedLoss, Resettable):
 
     def get_logits(self, embeddings: Tensor) -> Tensor:
         """That library counts on its last call having narrowed the weights to the embeddings' dtype."""
-        stored = self.proxies if "proxies" in self._parameters else self.W
+        stored = self.proxies if hasattr(self, "proxies") else self.W
         return super().get_logits(embeddings.to(torch.promote_types(embeddings.dtype, stored.dtype)))
 
     def _loss(self, x: Tensor, weight: Tensor, labels: Tensor, **common: Any) -> Any:
@@ -53,6 +53,7 @@ class ArcFaceLoss(_WeightedLoss, original.ArcFaceLoss):
         >>> loss = fastloss.dropin.pml.losses.ArcFaceLoss(num_classes=1000, embedding_size=64)
         >>> value = loss(torch.randn(8, 64), torch.arange(8) // 2)
     """
+
     _numbers, _positive = ("margin",), ("scale",)
 
     def _covers_options(self) -> bool:
@@ -74,6 +75,7 @@ class SubCenterArcFaceLoss(ArcFaceLoss, original.SubCenterArcFaceLoss):
         >>> loss = fastloss.dropin.pml.losses.SubCenterArcFaceLoss(num_classes=1000, embedding_size=64)
         >>> value = loss(torch.randn(8, 64), torch.arange(8) // 2)
     """
+
     def _loss(self, x: Tensor, weight: Tensor, labels: Tensor, **common: Any) -> Any:
         return super()._loss(x, weight.unflatten(0, (-1, self.sub_centers)), labels, **common)
 
@@ -85,6 +87,7 @@ class CosFaceLoss(_WeightedLoss, original.CosFaceLoss):
         >>> loss = fastloss.dropin.pml.losses.CosFaceLoss(num_classes=1000, embedding_size=64)
         >>> value = loss(torch.randn(8, 64), torch.arange(8) // 2)
     """
+
     _numbers, _positive = ("margin",), ("scale",)
 
     def _loss(self, x: Tensor, weight: Tensor, labels: Tensor, **common: Any) -> Any:
@@ -98,6 +101,7 @@ class NormalizedSoftmaxLoss(_WeightedLoss, original.NormalizedSoftmaxLoss):
         >>> loss = fastloss.dropin.pml.losses.NormalizedSoftmaxLoss(num_classes=1000, embedding_size=64)
         >>> value = loss(torch.randn(8, 64), torch.arange(8) // 2)
     """
+
     _positive = ("temperature",)
 
     def _loss(self, x: Tensor, weight: Tensor, labels: Tensor, **common: Any) -> Any:
@@ -125,6 +129,7 @@ class LargeMarginSoftmaxLoss(_MultipleOfAngle, original.LargeMarginSoftmaxLoss):
         >>> loss = fastloss.dropin.pml.losses.LargeMarginSoftmaxLoss(num_classes=1000, embedding_size=64)
         >>> value = loss(torch.randn(8, 64), torch.arange(8) // 2)
     """
+
     def _loss(self, x: Tensor, weight: Tensor, labels: Tensor, **common: Any) -> Any:
         return fastloss.lsoftmax(self._scaled(x), weight, labels, margin=self.margin, blend=0.0, **common)
 
@@ -136,6 +141,7 @@ class SphereFaceLoss(_MultipleOfAngle, original.SphereFaceLoss):
         >>> loss = fastloss.dropin.pml.losses.SphereFaceLoss(num_classes=1000, embedding_size=64)
         >>> value = loss(torch.randn(8, 64), torch.arange(8) // 2)
     """
+
     def _loss(self, x: Tensor, weight: Tensor, labels: Tensor, **common: Any) -> Any:
         return fastloss.sphereface(self._scaled(x), weight, labels, margin=self.margin, **common)
 
@@ -147,6 +153,7 @@ class ProxyNCALoss(_WeightedLoss, original.ProxyNCALoss):
         >>> loss = fastloss.dropin.pml.losses.ProxyNCALoss(num_classes=1000, embedding_size=64)
         >>> value = loss(torch.randn(8, 64), torch.arange(8) // 2)
     """
+
     _measures, _positive = (Measure("squared", True), COSINE), ("softmax_scale",)
 
     def __init__(self, num_classes: int, embedding_size: int, **kwargs: Any) -> None:
@@ -168,6 +175,7 @@ class ProxyAnchorLoss(_WeightedLoss, original.ProxyAnchorLoss):
         >>> loss = fastloss.dropin.pml.losses.ProxyAnchorLoss(num_classes=1000, embedding_size=64)
         >>> value = loss(torch.randn(8, 64), torch.arange(8) // 2)
     """
+
     _reductions, _numbers, _positive = ("divisor",), ("margin",), ("alpha",)
 
     def _loss(self, x: Tensor, weight: Tensor, labels: Tensor, **common: Any) -> Any:

@@ -14,6 +14,8 @@ from fastloss.core.capture import Capturable
 from fastloss.dropin.pml.coverage import COSINE, Replaceable, measure_of, plain_numbers
 from fastloss.dropin.pml.mined import UNKNOWN, Mined, MinedTuple, MiningRule, with_refs_settled
 
+__all__ = ["BatchHardMiner", "MultiSimilarityMiner", "TripletMarginMiner"]
+
 
 def __getattr__(name: str) -> Any:
     return getattr(original, name)
@@ -85,6 +87,7 @@ class TripletMarginMiner(_LazyMiner, original.TripletMarginMiner):
         >>> losses.TripletMarginLoss().path(miners.TripletMarginMiner())
         'fused'
     """
+
     _settings = ("margin", "type_of_triplets")
 
     def _rule(self) -> MiningRule:
@@ -101,6 +104,7 @@ class BatchHardMiner(_LazyMiner, original.BatchHardMiner):
         >>> losses.TripletMarginLoss().path(miners.BatchHardMiner())
         'fused'
     """
+
     _settings = ("pos_strategy", "neg_strategy", "allowed_pos_range", "allowed_neg_range")
 
     def _rule(self) -> MiningRule:
@@ -116,6 +120,7 @@ class MultiSimilarityMiner(_LazyMiner, original.MultiSimilarityMiner):
         >>> losses.MultiSimilarityLoss().path(miners.MultiSimilarityMiner())
         'fused'
     """
+
     _size, _settings = 4, ("epsilon",)
 
     def _rule(self) -> MiningRule:

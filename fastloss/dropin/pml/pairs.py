@@ -46,6 +46,7 @@ class ContrastiveLoss(PairLoss, original.ContrastiveLoss):
         >>> loss = fastloss.dropin.pml.losses.ContrastiveLoss()
         >>> value = loss(torch.randn(8, 64), torch.arange(8) // 2)
     """
+
     _measures, _numbers = _DISTANCES, ("pos_margin", "neg_margin")
 
     def _terms(self, x: Tensor, rule: MiningRule, measure: Measure) -> Pooled:
@@ -69,6 +70,7 @@ class TripletMarginLoss(PairLoss, original.TripletMarginLoss):
         >>> loss = fastloss.dropin.pml.losses.TripletMarginLoss(margin=0.2)
         >>> value = loss(torch.randn(8, 64), torch.arange(8) // 2)
     """
+
     _measures, _numbers = _DISTANCES, ("margin",)
 
     def _covers_options(self) -> bool:
@@ -133,6 +135,7 @@ class MultiSimilarityLoss(_FilteredLoss, original.MultiSimilarityLoss):
         >>> loss = fastloss.dropin.pml.losses.MultiSimilarityLoss()
         >>> value = loss(torch.randn(8, 64), torch.arange(8) // 2)
     """
+
     _numbers, _positive = ("base",), ("alpha", "beta")
 
     def _terms(self, x: Tensor, rule: MiningRule, measure: Measure) -> Pooled:
@@ -146,6 +149,7 @@ class CircleLoss(_FilteredLoss, original.CircleLoss):
         >>> loss = fastloss.dropin.pml.losses.CircleLoss()
         >>> value = loss(torch.randn(8, 64), torch.arange(8) // 2)
     """
+
     _reductions, _numbers, _positive = ("mean_active", "sum"), ("m",), ("gamma",)
 
     def _covers_options(self) -> bool:
