@@ -97,6 +97,17 @@ def test_one_pass_is_enough_and_a_wrong_guess_costs_only_time(options):
         assert passes(lambda: verification(x.double(), labels)) == (result, 2)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_passes_narrow_in_on_a_rare_score_between_crowds(seed):
+    torch.manual_seed(seed)
+    fastloss.set_workspace_limit(1)
+    x, labels = clustered(200, 60, ties=True)
+    x = x.double() + 1e-3 * torch.randn(200, 16) * (torch.arange(200) < 3)[:, None]
+    result, count = passes(lambda: verification(x, labels, far=torch.logspace(-3.5, -0.3, 12).tolist()))
+    assert count < 20
+    assert_is_sklearns(result, *every_pair(x, labels))
+
+
 @pytest.mark.parametrize("ties", [False, True])
 def test_listed_pairs(ties):
     (x, labels), pairs = clustered(100, 5, ties=ties), torch.randint(100, (3000, 2))

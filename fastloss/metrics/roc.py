@@ -70,10 +70,10 @@ class Curve(NamedTuple):
         )
 
     def deciding_windows(self, fars: list[float]) -> list[tuple[float, float]]:
-        """The bins on both sides of every point."""
-        places = self._crossings(fars, 1.0)
+        """The bins on both sides of every point. Each is a window of its own, so that every pass narrows it."""
+        places = [place for crossing in self._crossings(fars, 1.0) for place in (crossing, max(crossing - 1, 0))]
         lows, highs = self.lows.clamp(*EVERY_COSINE), self.highs.clamp(*EVERY_COSINE)
-        return _merged([(float(lows[place]), float(highs[max(place - 1, 0)])) for place in places])
+        return _merged([(float(lows[place]), float(highs[place])) for place in places])
 
     def likely_windows(self, fars: list[float], sample: int) -> list[tuple[float, float]]:
         """Where all pairs would put the points, if this is the curve of so many random pairs of each kind."""
@@ -93,10 +93,10 @@ class Curve(NamedTuple):
 
 
 def _merged(windows: list[tuple[float, float]]) -> list[tuple[float, float]]:
-    """Ascending and apart."""
+    """Ascending, with no overlap."""
     merged: list[tuple[float, float]] = []
     for low, high in sorted(windows):
-        if merged and low <= merged[-1][1]:
+        if merged and low < merged[-1][1]:
             merged[-1] = (merged[-1][0], max(merged[-1][1], high))
         else:
             merged.append((low, high))
@@ -148,9 +148,8 @@ class Tally:
     def _coarse_edges(self, scores: list[Tensor]) -> Tensor:
         """Quantiles of the scores so far. Even steps too, so that a window with none yet still narrows."""
         bins = min(self.capacity // 256 + 1, _MOST_BINS)
-        steps = torch.lerp(
-            *self.windows.T[..., None], torch.arange(17, device=self.windows.device).to(self.windows) / 16
-        )
+        lows, highs = self.windows.T[..., None]
+        steps = torch.lerp(lows, highs, torch.linspace(0, 1, 17).to(self.windows))
         quantiles = [kind[:: len(kind) // bins + 1] for kind in scores]
         return _with_neighbours([*quantiles, steps.flatten(), steps.new_tensor([-math.inf, math.inf])]).unique()
 
