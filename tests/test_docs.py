@@ -45,6 +45,8 @@ def test_readme(tmp_path):
 def test_first_examples_of_other_pages(tmp_path, capsys):
     given = {"x": torch.randn(12, 8, requires_grad=True), "labels": torch.arange(12) % 3, "fastloss": fastloss}
     assert run_page("docs/pairs.md", tmp_path, **given)["loss"] > 0
+    batch = {"x": torch.randn(12, 512), "labels": given["labels"]}
+    assert run_page("docs/optimizers.md", tmp_path, **given | batch)["optimizer"].state
     run_page("docs/dropin.md", tmp_path, slice(2), **given)
     assert capsys.readouterr().out == "fused fused\n"
 
