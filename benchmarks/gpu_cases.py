@@ -161,7 +161,8 @@ def cases(toy: bool) -> dict[str, Case]:
 
     def timings(cells: list[Cell]) -> dict[str, Case]:
         cells = [sized(cell)._replace(group=min(cell.group, 12)) if toy else cell for cell in cells]
-        return {f"time {c.loss}, {c.shape}": partial(gpu_timings.timed, c, device, rounds) for c in cells}
+        timed = {f"time {c.loss}, {c.shape}": partial(gpu_timings.timed, c, device, rounds) for c in cells}
+        return timed | {f"compile {c.loss}, {c.shape}": partial(gpu_timings.precompile, c, device) for c in cells}
 
     found = {f"check {name}": case for name, case in _checks(toy, device).items()}
     found["offsets past 2^31"] = partial(_offsets, *((300, 24) if toy else (4_200_000, 512)), 512, device)
@@ -169,6 +170,7 @@ def cases(toy: bool) -> dict[str, Case]:
     found |= timings(heads[:2])
     for training in map(sized, steps.ON_GPU):
         found[f"time step, {training.shape}"] = partial(gpu_timings.timed_step, training, device, rounds)
+        found[f"compile step, {training.shape}"] = partial(gpu_timings.precompile_step, training, device)
     found |= timings(heads[2:] + _pair_cells())
     for role, cell in TUNED:
         alone = sized(cell)._replace(without=("pml",))

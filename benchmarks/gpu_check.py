@@ -46,6 +46,7 @@ def _work(pipe: Connection, toy: bool) -> None:
         except Exception as error:
             summary = f"{type(error).__name__}: {error}"[:1500]
             pipe.send({"ok": False, "summary": summary, "traceback": traceback.format_exc()[-4000:]})
+        torch.cuda.empty_cache()  # for the other workers
 
 
 def run(names: list[str], *, workers: int, deadline: float, toy: bool, record: Callable[[str, dict], None]) -> None:
@@ -119,7 +120,7 @@ def main(arguments: list[str] | None = None) -> int:
     options, start = parser.parse_args(arguments), time.monotonic()
     seconds = options.seconds if options.seconds is not None else math.inf if options.toy else SECONDS
 
-    os.environ["TRITON_INTERPRET"] = "0"
+    os.environ |= {"TRITON_INTERPRET": "0", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
     import torch
 
     from benchmarks.gpu_cases import cases
@@ -130,7 +131,8 @@ def main(arguments: list[str] | None = None) -> int:
         parser.error("PyTorch sees no CUDA device; --toy runs tiny sizes in the emulator")
     if not options.toy and settings.backend_for(torch.empty(1, device="cuda"), torch.float32) != "triton":
         parser.error("fastloss takes its PyTorch back end on this machine, so no kernel would run")
-    names = [name for name in cases(options.toy) if name.startswith("tune") == options.tune]
+    known = cases(options.toy)
+    names = [name for name in known if name.startswith("tune") == options.tune and not name.startswith("compile")]
     if not (names := [name for name in names if re.search(options.only, name)]):
         parser.error(f"no case matches {options.only!r}")
 
@@ -155,6 +157,9 @@ def main(arguments: list[str] | None = None) -> int:
     timings = [name for name in left if name not in checks]
     workers = 1 if options.toy else min(os.cpu_count() or 1, 16)
     run(checks, workers=workers, deadline=start + seconds * (0.5 if timings else 1), toy=options.toy, record=record)
+    if not options.toy:  # a case that fails here, as for want of memory, only compiles later
+        ahead = [name for name in known if name.startswith("compile") and name.replace("compile", "time", 1) in timings]
+        run(ahead, workers=workers, deadline=start + seconds * 0.7, toy=False, record=lambda *_: None)
     run(timings, workers=1, deadline=start + seconds, toy=options.toy, record=record)
 
     _print_summary(results, names)

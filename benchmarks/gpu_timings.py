@@ -20,6 +20,21 @@ def _summary(row: dict, ratio: float | None) -> str:
     return "; ".join(filter(None, parts))
 
 
+def precompile(cell: Cell, device: torch.device) -> dict:
+    """Fill the compilers' caches on disk."""
+    calls = contenders.calls(cell, device)
+    for name in calls.keys() & {"function", "compiled"}:
+        contenders.step(cell, calls[name])()
+    return {}
+
+
+def precompile_step(case: steps.Training, device: torch.device) -> dict:
+    """fastloss compiles the same kernels for any number of classes."""
+    for way in set(case.ways) & {*steps.OURS, "compiled"}:
+        steps.build(way, case if way == "compiled" else case._replace(classes=8192), device).step()
+    return {}
+
+
 def timed(cell: Cell, device: torch.device, rounds: int) -> dict:
     calls = contenders.calls(cell, device)
     exact = witness.exact_results(cell, calls["function"])

@@ -12,6 +12,7 @@ import torch
 
 from benchmarks import contenders, products, scale, steps
 from benchmarks.cells import SUITES, Cell
+from benchmarks.kernel_times import kernel_times
 from fastloss import measure
 
 RESULTS = Path(__file__).parent / "results"
@@ -40,7 +41,9 @@ def timed(ways: dict[str, measure.Step], device: torch.device, rounds: int) -> d
     ways = {name: step for name, step in ways.items() if name not in too_large}
     times = measure.milliseconds(ways, device, rounds)
     peaks = {name: measure.peak_bytes(step, device) for name, step in ways.items()}
+    profiled = ways.keys() & {"function", "compiled"} if device.type == "cuda" else ()
     return {
+        **({"kernels_ms": {name: kernel_times(ways[name]) for name in profiled}} if profiled else {}),
         "ms": {name: float(f"{value:.4g}") for name, value in times.items()},
         "peak_mib": {name: None if peak is None else round(peak / 2**20, 1) for name, peak in peaks.items()},
     } | ({"out_of_memory": too_large} if too_large else {})

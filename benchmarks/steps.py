@@ -11,6 +11,7 @@ from torch import Tensor
 import fastloss
 from benchmarks import contenders
 from benchmarks.baselines import partial_fc
+from benchmarks.kernel_times import kernel_times
 from fastloss import measure, plain, sampling
 from fastloss.dropin import insightface
 
@@ -117,6 +118,8 @@ def measured(case: Training, device: torch.device, rounds: int = 1) -> dict:
         for way, time in measure.milliseconds(steps, device, rounds).items():
             row["ms"][way] = float(f"{time:.4g}")
             row["peak_mib"][way] = round((case.held_bytes + (measure.peak_bytes(steps[way], device) or 0)) / 2**20)
+        if device.type == "cuda":
+            row.setdefault("kernels_ms", {}).update({way: kernel_times(step) for way, step in steps.items()})
         del steps
     return row
 
