@@ -6,6 +6,7 @@ from fastloss.losses.center import center
 from fastloss.losses.classification import arcface, cosface, lsoftmax, margin_softmax, softmax, sphereface
 from fastloss.losses.comparison import TripletStats
 from fastloss.losses.matrices import margin_logits, similarity
+from fastloss.losses.other_classes import circle_softmax, curricularface, sphereface2
 from fastloss.losses.pairs import circle, contrastive, multi_similarity, npair, triplet
 from fastloss.losses.proxies import proxy_anchor, proxy_nca
 from fastloss.search import nearest_sub_center, topk
@@ -18,8 +19,10 @@ __all__ = [
     "arcface",
     "center",
     "circle",
+    "circle_softmax",
     "contrastive",
     "cosface",
+    "curricularface",
     "distributed",
     "extend",
     "lsoftmax",
@@ -39,6 +42,7 @@ __all__ = [
     "similarity",
     "softmax",
     "sphereface",
+    "sphereface2",
     "topk",
     "triplet",
     "use_backend",

@@ -9,7 +9,7 @@ import fastloss
 from support import reference
 from support.backends import backend_fixture
 from support.compare import assert_matches, differentiate, relative_error
-from support.small_batch import LABELS, WEIGHTS, X
+from support.small_batch import LABELS, WEIGHTS, X, head_function
 
 backend = backend_fixture("torch", "torch-gpu", "triton")
 
@@ -33,11 +33,15 @@ def one_row(backend, x, label=0, W=((1, 0), (0, 1)), loss=fastloss.arcface, **op
         ("cosface", 19.973603, 7.033105),
         ("arcface", 20.541383, 8.387172),
         ("center", 2.416667, 0.897527),
+        ("curricularface", 22.983916, 11.443571),
+        ("circle_softmax", 140.144950, 28.889028),
+        ("sphereface2", 0.303048, 0.087169),
+        ("inter_top_k", 21.677903, 8.162713),
     ],
 )
 def test_defaults(backend, name, value, gradient):
     x = backend.tensor(X)
-    loss = getattr(fastloss, name)(x, backend.tensor(WEIGHTS), LABELS)
+    loss = head_function(name)(x, backend.tensor(WEIGHTS), LABELS)
     loss.backward()
     assert (loss.item(), x.grad.norm().item()) == pytest.approx((value, gradient), rel=5e-6)
 

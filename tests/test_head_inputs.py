@@ -10,16 +10,16 @@ import torch
 import fastloss
 from support.backends import HAS_GPU, running_on
 from support.compare import differentiate
-from support.small_batch import LABELS, WEIGHTS, X
+from support.small_batch import LABELS, RESHAPING, WEIGHTS, X, head_function
 
-LOSSES = ["softmax", "lsoftmax", "sphereface", "cosface", "arcface", "margin_softmax", "center"]
+LOSSES = ["softmax", "lsoftmax", "sphereface", "cosface", "arcface", "margin_softmax", "center", *RESHAPING]
 each_loss = pytest.mark.parametrize("name", LOSSES)
 
 
 def run(backend, name, x=X, W=WEIGHTS, labels=LABELS, **options):
     arguments = {"x": backend.tensor(x), "W": backend.tensor(W), "labels": backend.tensor(labels, torch.int64)}
     with backend.audited():
-        return differentiate(lambda x, W, labels: getattr(fastloss, name)(x, W, labels, **options), arguments)
+        return differentiate(lambda x, W, labels: head_function(name)(x, W, labels, **options), arguments)
 
 
 @pytest.mark.parametrize("name", ["arcface", "center"])
@@ -101,11 +101,11 @@ def test_nan_in_an_unused_class_affects_nothing(backend):
 @pytest.mark.parametrize(("label", "message"), [(4, r"\[0, 4\).* 4"), (-1, "ignore_index")])
 def test_label_out_of_range(name, label, message):
     with pytest.raises(ValueError, match=message):
-        getattr(fastloss, name)(torch.randn(2, 3), torch.randn(4, 3), [0, label])
+        head_function(name)(torch.randn(2, 3), torch.randn(4, 3), [0, label])
 
 
 @pytest.mark.skipif(HAS_GPU, reason="a device assert ends the CUDA context")
-@pytest.mark.parametrize("name", ["arcface", "center", "margin_logits"])
+@pytest.mark.parametrize("name", ["arcface", "center", "margin_logits", "curricularface"])
 @pytest.mark.parametrize("label", [4, -1, 2**40])
 def test_label_out_of_range_asserts_on_the_device(name, label):
     with running_on("triton") as backend, pytest.raises(RuntimeError, match="label is outside"):

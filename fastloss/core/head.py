@@ -1,7 +1,7 @@
 """What a classification loss takes and returns beside tensors."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -22,6 +22,20 @@ class HeadStats(NamedTuple):
 HeadResult = Tensor | tuple[Tensor, HeadStats]
 
 
+class Targets(NamedTuple):
+    """What `target_cosines` finds. All are [B], and 0 or False in an ignored row.
+
+    Attributes:
+        cos: The cosine between each row and its own class.
+        sin: Its sine, which keeps its digits at small angles.
+        counted: Whether the row takes part.
+    """
+
+    cos: Tensor
+    sin: Tensor
+    counted: Tensor
+
+
 class Subset(NamedTuple):
     """The classes that a module uses in one step. Unlike a user's `classes=`, they are not checked."""
 
@@ -31,3 +45,4 @@ class Subset(NamedTuple):
     num_classes: int | None = None  # over all ranks
     merge: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None  # every rank's rows into one
     share: Callable[[Tensor], Tensor] | None = None  # marks a value whose gradient every rank adds to
+    group: Any = None  # the ranks that hold the classes

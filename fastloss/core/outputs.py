@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fastloss.core.plans import D_M3, FIELDS, CenterPlan, HeadPlan, LossPlan, PairPlan, accumulator
+from fastloss.core.plans import D_NUMBERS, FIELDS, CenterPlan, HeadPlan, LossPlan, PairPlan, accumulator
 
 
 def class_count(weight: Tensor, classes: Tensor | None) -> int:
@@ -23,10 +23,15 @@ def head_results(plan: HeadPlan, x: Tensor, weight: Tensor) -> list[Tensor]:
     """The row statistics, the predicted classes and the matrix of logits."""
     batch, exact = x.shape[0], accumulator(plan.product)
     return [
-        x.new_empty((FIELDS + plan.learned, batch), dtype=exact),
+        x.new_empty((FIELDS + plan.number_slopes, batch), dtype=exact),
         x.new_empty(batch if plan.stats else 0, dtype=torch.int64),
         x.new_empty((batch, weight.shape[0] if plan.matrix else 0), dtype=exact),
     ]
+
+
+def allocate_head_targets(plan: HeadPlan, x: Tensor, *_: Tensor) -> list[Tensor]:
+    """The row statistics, of which only the targets' are found."""
+    return [x.new_empty((FIELDS, x.shape[0]), dtype=accumulator(plan.product))]
 
 
 def allocate_head_backward(
@@ -55,9 +60,9 @@ def reduced(reduction: str, like: Tensor, batch: int, dtype: torch.dtype | None 
 
 
 def allocate_loss_forward(plan: LossPlan, rows: Tensor, *_: object) -> list[Tensor]:
-    """The loss, and its slope in each row statistic and additive margin."""
+    """The loss, and its slope in each row statistic, additive margin and learned number."""
     batch = rows.shape[1]
-    return [reduced(plan.reduction, rows, batch), rows.new_empty((D_M3 + 1, batch))]
+    return [reduced(plan.reduction, rows, batch), rows.new_empty((D_NUMBERS + plan.learned, batch))]
 
 
 def allocate_center_forward(plan: CenterPlan, x: Tensor, centers: Tensor, _: Tensor) -> list[Tensor]:

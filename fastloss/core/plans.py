@@ -21,11 +21,17 @@ COUNT = 6  # classes in use
 HAS_TARGET = 7  # 0 for an ignored row, and for a row whose class is on another rank
 BEST = 8  # the largest logit without the margin
 FIELDS = 9
-D_M2, D_M3 = FIELDS, FIELDS + 1  # the loss's slopes have these two fields more
+D_M2, D_M3, D_NUMBERS = range(FIELDS, FIELDS + 3)  # the loss's slopes go on with these, then one a learned number
 
 # A row's target, where it is not a row of this weight.
 ELSEWHERE = -1
 IGNORED = -2
+
+
+def _of_cosine(formula: Formula, numbers: str, learned: int) -> Fused:
+    """(cosine, numbers) to the term, its slope, and its slope in each learned number."""
+    names = tuple(numbers.split())
+    return formula.fused(("cosine",), names, slopes=names[:learned])
 
 
 class HeadPlan(NamedTuple):
@@ -52,18 +58,21 @@ class HeadPlan(NamedTuple):
     formula: Formula | None = None  # turns each other class's cosine into its term
     summed: bool = False  # OTHERS is the terms' sum, not their log-sum-exp
     numbers: str = ""  # the names of the rows of the formula's [N, B] table
-    learned: int = 0  # the first rows need gradients, so OTHERS' slopes in them follow the FIELDS
+    learned: int = 0  # the first rows need gradients, so the slopes in them follow the FIELDS: OTHERS', then TOTAL's
+    hard_formula: Formula | None = None  # takes the place of `formula` for...
+    hard_k: int = 0  # ...so many listed classes of each row
+    weighted: bool = False  # TOTAL weighs each class
+
+    @property
+    def number_slopes(self) -> int:
+        return self.learned * (1 + self.smooth)
 
     @property
     def table_rows(self) -> int:
-        return 0 if self.formula is None else max(len(self.numbers.split()), 1)
+        return len(self.numbers.split())
 
-    @property
-    def term(self) -> Fused:
-        """(cosine, numbers) to the term, its slope, and its slope in each learned number."""
-        assert self.formula is not None
-        names = tuple(self.numbers.split())
-        return self.formula.fused(("cosine",), names, slopes=names[: self.learned])
+    def fused(self, formula: Formula) -> Fused:
+        return _of_cosine(formula, self.numbers, self.learned)
 
     @property
     def keeps(self) -> bool:
@@ -90,6 +99,13 @@ class LossPlan(NamedTuple):
     straight_through: bool
     smoothing: float
     reduction: str
+    target: Formula | None = None  # turns the target's cosine into its term, in place of a margin
+    numbers: str = ""  # as in `HeadPlan`
+    learned: int = 0
+
+    @property
+    def fused_target(self) -> Fused | None:
+        return self.target and _of_cosine(self.target, self.numbers, self.learned)
 
 
 class CenterPlan(NamedTuple):

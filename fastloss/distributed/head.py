@@ -76,6 +76,7 @@ def sharded_loss(
         num_classes=shard.num_classes,
         merge=lambda statistics, predicted: _Merged.apply(statistics, predicted, group),
         share=partial(shared, group=group),
+        group=group,
     )
     result = loss(whole, label_rows.gather(own_labels), options, subset)
     value, stats = result if isinstance(result, tuple) else (result, None)
@@ -95,7 +96,7 @@ def over_mesh(function: Callable[..., HeadResult], x: Tensor, W: Tensor, labels:
     """A head's function, for a `W` that is a DTensor."""
     shard, group = split_of(W)
     weight = local(W)
-    if options.get("bias") is not None:
+    if isinstance(options.get("bias"), Tensor) and options["bias"].numel() > 1:  # SphereFace2's is one number
         if not checks.is_dtensor(options["bias"]) or split_of(options["bias"]) != (shard, group):
             raise ValueError("bias must be a DTensor that is sharded as W is")
         options["bias"] = local(options["bias"])

@@ -1,9 +1,14 @@
 """The PyTorch back end: the operators' routines in tiles of ordinary operations, for any device."""
 
-from fastloss.core.outputs import allocate_center_backward, allocate_center_forward, allocate_loss_forward
+from fastloss.core.outputs import (
+    allocate_center_backward,
+    allocate_center_forward,
+    allocate_head_targets,
+    allocate_loss_forward,
+)
 from fastloss.fallback.head.backward import allocate_head_backward, head_backward, head_update
 from fastloss.fallback.head.center import center_backward, center_forward
-from fastloss.fallback.head.forward import allocate_head_forward, head_forward
+from fastloss.fallback.head.forward import allocate_head_forward, head_forward, head_targets
 from fastloss.fallback.head.loss import loss_forward
 from fastloss.fallback.head.update import update_rows
 from fastloss.fallback.pairs.backward import allocate_pair_backward, pair_backward
@@ -15,6 +20,7 @@ __all__ = [
     "allocate_center_forward",
     "allocate_head_backward",
     "allocate_head_forward",
+    "allocate_head_targets",
     "allocate_loss_forward",
     "allocate_pair_backward",
     "allocate_pair_forward",
@@ -22,6 +28,7 @@ __all__ = [
     "center_forward",
     "head_backward",
     "head_forward",
+    "head_targets",
     "head_update",
     "loss_forward",
     "pair_backward",

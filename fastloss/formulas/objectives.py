@@ -23,6 +23,12 @@ def others_only(others: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]
     return others - target, one, -one
 
 
+def summed(others: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """With no softmax, the terms are losses already."""
+    one = xp.zeros_like(target) + 1.0
+    return others + target, one, one
+
+
 def target_logit(others: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     zero = xp.zeros_like(target)
     return target, zero, zero + 1.0

@@ -10,7 +10,10 @@ from fastloss.core.checks import ANGLE, AT_LEAST_ONE, FINITE, NON_NEGATIVE, POSI
 from fastloss.core.head import HeadResult
 from fastloss.distributed.head import over_mesh
 from fastloss.formulas import margins
-from fastloss.losses.head import Classes, Head, classify
+from fastloss.formulas.classes import nearer, scaled
+from fastloss.formulas.tracing import Pool
+from fastloss.losses.head import Classes, classify
+from fastloss.losses.rows import Hardest, Head, Terms
 
 PAST_PI: dict[str, Callable] = {
     "linear": margins.linear,
@@ -30,6 +33,7 @@ def softmax(
     reduction: str = "mean",
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
+    class_weight: Tensor | None = None,
     return_stats: bool = False,
     classes: Classes = None,
 ) -> HeadResult:
@@ -41,6 +45,7 @@ def softmax(
         labels: [B] classes.
         bias: [C].
         reduction, ignore_index, label_smoothing: As in `F.cross_entropy`.
+        class_weight: [C], as `F.cross_entropy`'s `weight`.
         return_stats: Whether to return `(loss, HeadStats)`, with each row's top class and its target's cosine.
         classes: The rows of `W` to use, with -1 as padding. They must include every label.
 
@@ -57,7 +62,18 @@ def softmax(
         if bias.shape != W.shape[:1]:
             raise ValueError(f"bias must have shape [{W.shape[0]}], got {list(bias.shape)}")
     head = Head(scale=None, normalize_weight=False, bias=bias)
-    return classify(x, W, labels, head, reduction, ignore_index, label_smoothing, return_stats, classes)
+    return classify(
+        x,
+        W,
+        labels,
+        head,
+        reduction=reduction,
+        ignore_index=ignore_index,
+        label_smoothing=label_smoothing,
+        class_weight=class_weight,
+        return_stats=return_stats,
+        classes=classes,
+    )
 
 
 def lsoftmax(
@@ -70,6 +86,7 @@ def lsoftmax(
     reduction: str = "mean",
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
+    class_weight: Tensor | None = None,
     return_stats: bool = False,
     classes: Classes = None,
 ) -> HeadResult:
@@ -87,6 +104,7 @@ def lsoftmax(
         margin: Any number from 1 up.
         blend: The paper's lambda, the weight of the plain cosine. At 0 training collapses.
         reduction, ignore_index, label_smoothing: As in `F.cross_entropy`.
+        class_weight: [C], as `F.cross_entropy`'s `weight`.
         return_stats: Whether to return `(loss, HeadStats)`, with each row's top class and its target's cosine.
         classes: The rows of `W` to use, with -1 as padding. They must include every label.
 
@@ -98,7 +116,18 @@ def lsoftmax(
         return over_mesh(lsoftmax, **locals())
     check_inputs(x, W)
     head = _multiplicative_head(x, margin, blend, scale=None, normalize_weight=False)
-    return classify(x, W, labels, head, reduction, ignore_index, label_smoothing, return_stats, classes)
+    return classify(
+        x,
+        W,
+        labels,
+        head,
+        reduction=reduction,
+        ignore_index=ignore_index,
+        label_smoothing=label_smoothing,
+        class_weight=class_weight,
+        return_stats=return_stats,
+        classes=classes,
+    )
 
 
 def sphereface(
@@ -112,6 +141,7 @@ def sphereface(
     reduction: str = "mean",
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
+    class_weight: Tensor | None = None,
     return_stats: bool = False,
     classes: Classes = None,
 ) -> HeadResult:
@@ -130,6 +160,7 @@ def sphereface(
         blend: The paper's lambda, the weight of the plain cosine.
         scale: If given, it takes the place of |x|. A 0-d tensor gets a gradient.
         reduction, ignore_index, label_smoothing: As in `F.cross_entropy`.
+        class_weight: [C], as `F.cross_entropy`'s `weight`.
         return_stats: Whether to return `(loss, HeadStats)`, with each row's top class and its target's cosine.
         classes: The rows of `W` to use, with -1 as padding. They must include every label.
 
@@ -141,7 +172,18 @@ def sphereface(
         return over_mesh(sphereface, **locals())
     check_inputs(x, W)
     head = _multiplicative_head(x, margin, blend, None if scale is None else checked_scale(scale, x), True)
-    return classify(x, W, labels, head, reduction, ignore_index, label_smoothing, return_stats, classes)
+    return classify(
+        x,
+        W,
+        labels,
+        head,
+        reduction=reduction,
+        ignore_index=ignore_index,
+        label_smoothing=label_smoothing,
+        class_weight=class_weight,
+        return_stats=return_stats,
+        classes=classes,
+    )
 
 
 def cosface(
@@ -155,6 +197,7 @@ def cosface(
     reduction: str = "mean",
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
+    class_weight: Tensor | None = None,
     return_stats: bool = False,
     classes: Classes = None,
 ) -> HeadResult:
@@ -170,6 +213,7 @@ def cosface(
         scale: What multiplies every cosine. A 0-d tensor gets a gradient.
         filter_above: Other classes' cosines above this count as 0.
         reduction, ignore_index, label_smoothing: As in `F.cross_entropy`.
+        class_weight: [C], as `F.cross_entropy`'s `weight`.
         return_stats: Whether to return `(loss, HeadStats)`, with each row's top class and its target's cosine.
         classes: The rows of `W` to use, with -1 as padding. They must include every label.
 
@@ -185,7 +229,18 @@ def cosface(
         m3=checks.number("margin", margin, x, FINITE, per_row=True, learnable=True),
         filter_above=_checked_filter(filter_above),
     )
-    return classify(x, W, labels, head, reduction, ignore_index, label_smoothing, return_stats, classes)
+    return classify(
+        x,
+        W,
+        labels,
+        head,
+        reduction=reduction,
+        ignore_index=ignore_index,
+        label_smoothing=label_smoothing,
+        class_weight=class_weight,
+        return_stats=return_stats,
+        classes=classes,
+    )
 
 
 def arcface(
@@ -198,10 +253,13 @@ def arcface(
     past_pi: str = "linear",
     easy_margin: bool = False,
     straight_through: bool = False,
+    hard_k: int = 0,
+    hard_margin: Number = 0.0,
     filter_above: float | None = None,
     reduction: str = "mean",
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
+    class_weight: Tensor | None = None,
     return_stats: bool = False,
     classes: Classes = None,
 ) -> HeadResult:
@@ -221,8 +279,11 @@ def arcface(
             in `sphereface`, and "wrap" lets it rise.
         easy_margin: Whether the margin applies only where c > 0.
         straight_through: Whether the target's logit takes slope `scale` in c, whatever the margin does to its value.
+        hard_k, hard_margin: The inter-top-k penalty (Zhao et al., ICASSP 2022). Each row's `hard_k` most similar other
+            classes get scale * cos(theta - hard_margin). Ties go to the lower id.
         filter_above: Other classes' cosines above this count as 0.
         reduction, ignore_index, label_smoothing: As in `F.cross_entropy`.
+        class_weight: [C], as `F.cross_entropy`'s `weight`.
         return_stats: Whether to return `(loss, HeadStats)`, with each row's top class and its target's cosine.
         classes: The rows of `W` to use, with -1 as padding. They must include every label.
 
@@ -243,7 +304,21 @@ def arcface(
         straight_through=checks.flag("straight_through", straight_through),
         filter_above=_checked_filter(filter_above),
     )
-    return classify(x, W, labels, head, reduction, ignore_index, label_smoothing, return_stats, classes)
+    hard_margin = checks.number("hard_margin", hard_margin, x, ANGLE, learnable=True)
+    if checks.integer("hard_k", hard_k, at_least=0):
+        head = _with_hard_classes(head, int(hard_k), hard_margin)
+    return classify(
+        x,
+        W,
+        labels,
+        head,
+        reduction=reduction,
+        ignore_index=ignore_index,
+        label_smoothing=label_smoothing,
+        class_weight=class_weight,
+        return_stats=return_stats,
+        classes=classes,
+    )
 
 
 def margin_softmax(
@@ -263,6 +338,7 @@ def margin_softmax(
     reduction: str = "mean",
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
+    class_weight: Tensor | None = None,
     return_stats: bool = False,
     classes: Classes = None,
 ) -> HeadResult:
@@ -284,6 +360,7 @@ def margin_softmax(
         straight_through: Whether the target's logit takes slope `scale` in c, whatever the margin does to its value.
         filter_above: Other classes' cosines above this count as 0.
         reduction, ignore_index, label_smoothing: As in `F.cross_entropy`.
+        class_weight: [C], as `F.cross_entropy`'s `weight`.
         return_stats: Whether to return `(loss, HeadStats)`, with each row's top class and its target's cosine.
         classes: The rows of `W` to use, with -1 as padding. They must include every label.
 
@@ -297,7 +374,18 @@ def margin_softmax(
     check_inputs(x, W, sub_centers=True)
     head = combined_head(x, m1, m2, m3, scale, psi, past_pi, easy_margin, straight_through)
     head = head._replace(filter_above=_checked_filter(filter_above))
-    return classify(x, W, labels, head, reduction, ignore_index, label_smoothing, return_stats, classes)
+    return classify(
+        x,
+        W,
+        labels,
+        head,
+        reduction=reduction,
+        ignore_index=ignore_index,
+        label_smoothing=label_smoothing,
+        class_weight=class_weight,
+        return_stats=return_stats,
+        classes=classes,
+    )
 
 
 def combined_head(
@@ -356,6 +444,14 @@ def _multiplicative_head(
 ) -> Head:
     m1, blend = checks.number("margin", margin, x, AT_LEAST_ONE), checks.number("blend", blend, x, NON_NEGATIVE)
     return Head(scale, normalize_weight, margin=margins.unfold, m1=m1, blend=blend)
+
+
+def _with_hard_classes(head: Head, k: int, margin: Number) -> Head:
+    assert head.scale is not None
+    if head.filter_above < math.inf:
+        raise ValueError("hard_k raises the classes that filter_above drops, so give only one of them")
+    numbers = {"scale": head.scale, "hard_margin": margin}
+    return head._replace(terms=Terms(Pool(scaled, "logsumexp"), numbers, Hardest(k, nearer)))
 
 
 def _checked_filter(threshold: float | None) -> float:

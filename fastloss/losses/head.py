@@ -1,69 +1,18 @@
 """What every classification loss does once it has described its logits."""
 
-import math
-from collections.abc import Callable
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
-from fastloss import settings
 from fastloss.core import checks
 from fastloss.core.checks import Labels, Number
 from fastloss.core.head import HeadResult, HeadStats, Subset
-from fastloss.core.plans import COS, HeadPlan, LossPlan
-from fastloss.formulas.margins import no_margin
-from fastloss.formulas.objectives import cross_entropy
-from fastloss.ops.head import head_loss, head_rows, whole_head
-from fastloss.ops.operators import needs_grad
-from fastloss.ops.precision import product_dtype
-
-
-class Head(NamedTuple):
-    """The logits of a classification loss."""
-
-    scale: Number | None  # None leaves x unnormalised
-    normalize_weight: bool = True
-    bias: Tensor | None = None
-    margin: Callable = no_margin
-    m1: Number = 1.0
-    m2: Number = 0.0
-    m3: Number = 0.0
-    blend: Number = 0.0
-    psi: Callable[[Tensor], Tensor] | None = None
-    easy_margin: bool = False
-    straight_through: bool = False
-    filter_above: float = math.inf
-    objective: Callable = cross_entropy
-
+from fastloss.core.plans import COS, LossPlan, accumulator
+from fastloss.formulas.objectives import target_logit
+from fastloss.losses.class_weights import ClassWeights, checked_weights
+from fastloss.losses.rows import Head, plan_head, row_statistics, with_field
+from fastloss.ops.head import head_loss, whole_head
 
 Classes = Labels | Subset | None
-
-
-def plan_head(
-    x: Tensor, weight: Tensor, head: Head, subset: Subset, *, ignore_index: int, smooth: bool, stats: bool, matrix: bool
-) -> HeadPlan:
-    product = product_dtype(x, weight)
-    return HeadPlan(
-        backend=settings.backend_for(x, product),
-        product=product,
-        workspace=settings.workspace_limit(weight),
-        normalize_x=head.scale is not None,
-        normalize_weight=head.normalize_weight,
-        true_norms=head.margin is not no_margin,
-        ignore_index=ignore_index,
-        first_class=subset.first_class,
-        num_classes=weight.shape[0] if subset.num_classes is None else subset.num_classes,
-        sharded=subset.merge is not None,
-        smooth=smooth,
-        stats=stats,
-        filter_above=head.filter_above,
-        compact=subset.sparse_grad,
-        matrix=matrix,
-        need_x=needs_grad(x) or needs_grad(head.scale),
-        need_weight=needs_grad(weight),
-        need_bias=needs_grad(head.bias),
-    )
 
 
 def classify(
@@ -71,9 +20,11 @@ def classify(
     weight: Tensor,
     labels: Labels,
     head: Head,
+    *,
     reduction: str,
     ignore_index: int,
     label_smoothing: float = 0.0,
+    class_weight: Tensor | None = None,
     return_stats: bool = False,
     classes: Classes = None,
 ) -> HeadResult:
@@ -81,48 +32,69 @@ def classify(
     checks.choice("reduction", reduction, checks.REDUCTIONS)
     ignore_index = checks.integer("ignore_index", ignore_index)
     smoothing = checks.constant("label_smoothing", label_smoothing, checks.FRACTION)
-    stats = checks.flag("return_stats", return_stats)
+    stats, smooth = checks.flag("return_stats", return_stats), smoothing > 0
     subset = checked_subset(classes, weight, labels, ignore_index)
 
-    plan = plan_head(
-        x, weight, head, subset, ignore_index=ignore_index, smooth=smoothing > 0, stats=stats, matrix=False
-    )
-    scale = 1.0 if head.scale is None else head.scale
-    if subset.share is not None and isinstance(scale, Tensor) and plan.need_x:
-        scale = subset.share(scale)
-    inputs = (x, weight, head.bias, scale, labels, subset.ids)
-    if subset.merge is None and head.psi is None:
-        loss_plan = _plan_loss(head, plan.backend, reduction, smoothing)
-        loss, *extras = whole_head(*inputs, head.m1, head.m2, head.m3, head.blend, loss_plan, plan)
+    plan = plan_head(x, weight, head, subset, ignore_index=ignore_index, smooth=smooth, stats=stats, matrix=False)
+    if class_weight is not None:
+        weights = checked_weights(class_weight, weight, labels, subset, dtype=accumulator(plan.product), smooth=smooth)
+        rows, predicted = row_statistics(x, weight, labels, head, subset, plan, class_weights=weights.relative)
+        loss = _finish_weighted(rows, head, plan.backend, reduction, smoothing, weights)
+    elif subset.merge is None and head.psi is None and not plan.hard_k:
+        scale, last_step = (
+            1.0 if head.scale is None else head.scale,
+            _last_step(head, plan.backend, reduction, smoothing),
+        )
+        loss, *extras = whole_head(x, weight, head.bias, scale, plan, labels, subset.ids, *last_step)
         if not stats:
             return loss
         rows, predicted = extras
     else:
-        rows, _, predicted = head_rows(*inputs, None, plan)
-        if subset.merge is not None:
-            rows, predicted = subset.merge(rows, predicted)
+        rows, predicted = row_statistics(x, weight, labels, head, subset, plan)
         loss = finish(rows, head, plan.backend, reduction, smoothing)
     return (loss, HeadStats(predicted, rows[COS].detach())) if stats else loss
 
 
 def finish(rows: Tensor, head: Head, backend: str, reduction: str, smoothing: float = 0.0) -> Tensor:
     """Apply the margin and the objective to the row statistics."""
-    if head.psi is not None:
-        rows = torch.cat([rows[:COS], _custom_margin(rows[COS], head)[None], rows[COS + 1 :]])
-    return head_loss(rows, head.m1, head.m2, head.m3, head.blend, _plan_loss(head, backend, reduction, smoothing))[0]
+    return _fused_finish(_with_psi(rows, head), head, backend, reduction, smoothing)
 
 
-def _plan_loss(head: Head, backend: str, reduction: str, smoothing: float) -> LossPlan:
-    built_in = head.psi is None
-    return LossPlan(
-        backend,
-        head.margin.__name__,
-        head.objective.__name__,
-        head.easy_margin and built_in,
-        head.straight_through and built_in,
-        smoothing,
-        reduction,
+def _fused_finish(rows: Tensor, head: Head, backend: str, reduction: str, smoothing: float = 0.0) -> Tensor:
+    return head_loss(rows, *_last_step(head, backend, reduction, smoothing))[0]
+
+
+def _finish_weighted(
+    rows: Tensor, head: Head, backend: str, reduction: str, smoothing: float, weights: ClassWeights
+) -> Tensor:
+    rows = _with_psi(rows, head)
+    target = _fused_finish(rows, head._replace(objective=target_logit), backend, "none") if smoothing else None
+    losses = weights.losses(rows, _fused_finish(rows, head, backend, "none"), target, smoothing)
+    if reduction == "none":
+        return losses
+    return losses.sum() / weights.divisor(rows) if reduction == "mean" else losses.sum()
+
+
+def _last_step(head: Head, backend: str, reduction: str, smoothing: float) -> tuple[LossPlan | Number, ...]:
+    """What `head_loss` takes beside the row statistics."""
+    built_in, margins = head.psi is None, (head.m1, head.m2, head.m3, head.blend)
+    plan = LossPlan(
+        backend=backend,
+        margin=head.margin.__name__,
+        objective=head.objective.__name__,
+        easy_margin=head.easy_margin and built_in,
+        straight_through=head.straight_through and built_in,
+        smoothing=smoothing,
+        reduction=reduction,
     )
+    if head.terms is None or head.terms.target is None:
+        return plan, *margins
+    names, learned, numbers = head.terms.planned()
+    return plan._replace(target=head.terms.target, numbers=names, learned=learned), *margins, *numbers
+
+
+def _with_psi(rows: Tensor, head: Head) -> Tensor:
+    return rows if head.psi is None else with_field(rows, COS, _custom_margin(rows[COS], head))
 
 
 def _custom_margin(cos: Tensor, head: Head) -> Tensor:

@@ -12,7 +12,8 @@ from fastloss.core.plans import COS, GAIN
 from fastloss.formulas.geometry import divisor
 from fastloss.formulas.objectives import target_logit
 from fastloss.losses.classification import check_inputs, combined_head
-from fastloss.losses.head import Head, finish, plan_head
+from fastloss.losses.head import finish
+from fastloss.losses.rows import Head, plan_head
 from fastloss.ops.head import head_rows
 
 
@@ -104,5 +105,7 @@ def _best_sub_center(logits: Tensor, weight: Tensor) -> Tensor:
 def _matrix(x: Tensor, weight: Tensor, head: Head, columns: Tensor | None) -> tuple[Tensor, Tensor, str]:
     flat, head = weight.flatten(0, -2), head._replace(bias=None)
     plan = plan_head(x, flat, head, Subset(), ignore_index=-1, smooth=False, stats=False, matrix=True)
-    rows, logits, _ = head_rows(x, flat, None, 1.0 if head.scale is None else head.scale, columns, None, None, plan)
+    rows, logits, _ = head_rows(
+        x, flat, None, 1.0 if head.scale is None else head.scale, plan, columns, None, None, None
+    )
     return _best_sub_center(logits, weight), rows, plan.backend

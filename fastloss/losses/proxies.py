@@ -10,7 +10,8 @@ from fastloss.formulas import objectives, pairs
 from fastloss.formulas.tracing import Pool
 from fastloss.losses.classification import checked_scale
 from fastloss.losses.comparison import Pooled, run
-from fastloss.losses.head import Head, classify
+from fastloss.losses.head import classify
+from fastloss.losses.rows import Head
 
 
 def proxy_nca(
@@ -48,7 +49,7 @@ def proxy_nca(
     # With d = 2 - 2c the constants cancel, which leaves a cosine head at twice the scale.
     objective = objectives.cross_entropy if include_positive else objectives.others_only
     head = Head(2 * checked_scale(scale, x), objective=objective)
-    return cast(Tensor, classify(x, proxies, labels, head, reduction, ignore_index))
+    return cast(Tensor, classify(x, proxies, labels, head, reduction=reduction, ignore_index=ignore_index))
 
 
 def proxy_anchor(

@@ -8,14 +8,17 @@ from torch import Tensor
 from fastloss import _compat
 from fastloss.core import checks
 from fastloss.core.checks import FINITE, POSITIVE, Labels, Number
-from fastloss.core.plans import COS, FIELDS, HAS_TARGET, LOWEST, OTHERS, SIN, TOTAL
+from fastloss.core.head import HeadResult, Subset, Targets
+from fastloss.core.plans import COS, HAS_TARGET, LOWEST, OTHERS, SIN
 from fastloss.distributed import exchange
+from fastloss.formulas import objectives
+from fastloss.formulas.classes import scaled
 from fastloss.formulas.pairs import over_each_kind
 from fastloss.formulas.tracing import Formula, Pool
 from fastloss.losses.comparison import Pooled, Refs, compare
-from fastloss.losses.head import Classes, Head, checked_subset, plan_head
-from fastloss.ops.head import head_rows
-from fastloss.ops.operators import learned_first, needs_grad, number_table
+from fastloss.losses.head import Classes, checked_subset, classify
+from fastloss.losses.rows import Hardest, Head, Terms, plan_head, row_statistics
+from fastloss.ops.head import head_targets
 
 _MEASURES = ("dot", "euclidean", "squared", "cosine")
 
@@ -48,6 +51,7 @@ def reduce_classes(
     labels: Labels,
     *,
     others: Pool | None = None,
+    hardest: Hardest | None = None,
     ignore_index: int = -100,
     classes: Classes = None,
     **numbers: Number,
@@ -59,6 +63,7 @@ def reduce_classes(
         W: [C, D] class weights, or [C, K, D] with K sub-centers, of which the nearest counts.
         labels: [B] classes.
         others: What each other class adds, and how that is pooled. By default it is log sum exp(scale * c).
+        hardest: Another formula for each row's most similar other classes.
         ignore_index: The label of rows that take no part.
         classes: The rows of `W` to use, as in the built-in heads.
         **numbers: The formula's numbers, or without one `scale`. Each is a float or a 0-d tensor, and a formula's may
@@ -69,40 +74,119 @@ def reduce_classes(
         >>> rows = reduce_classes(x, W, labels, scale=64.0)
         >>> loss = reduce_rows(torch.nn.functional.softplus(rows.others - 64.0 * (rows.cos - 0.35)), rows.counted)
     """
+    labels, ignore_index, subset = _checked_inputs(x, W, labels, ignore_index, classes)
+    if others is None and hardest is None:
+        _require_names(["scale"], numbers)
+        head = Head(checks.number("scale", numbers["scale"], x, POSITIVE, learnable=True))
+    else:
+        head = Head(1.0, terms=_checked_terms(others or Pool(scaled, "logsumexp"), hardest, None, numbers, x))
+    plan = plan_head(x, W, head, subset, ignore_index=ignore_index, smooth=False, stats=False, matrix=False)
+    rows, _ = row_statistics(x, W, labels, head, subset, plan)
+    counted = rows[HAS_TARGET] > 0
+    pool = torch.where(rows[OTHERS] == -torch.inf, LOWEST, rows[OTHERS]).where(counted, 0.0)
+    return ClassRows(others=pool, cos=rows[COS].where(counted, 0.0), sin=rows[SIN].detach(), counted=counted)
+
+
+def class_loss(
+    x: Tensor,
+    W: Tensor,
+    labels: Labels,
+    *,
+    target: Formula,
+    others: Pool,
+    hardest: Hardest | None = None,
+    reduction: str = "mean",
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    class_weight: Tensor | None = None,
+    return_stats: bool = False,
+    classes: Classes = None,
+    **numbers: Number,
+) -> HeadResult:
+    """A whole head from two formulas of the cosine, with the options of the built-in heads.
+
+    If `others` is a log-sum-exp, the formulas give logits and the loss is their cross-entropy. If it is a sum, they
+    give losses, and a row's loss is their total.
+
+    Args:
+        x: [B, D] embeddings.
+        W: [C, D] class weights, or [C, K, D] with K sub-centers, of which the nearest counts.
+        labels: [B] classes.
+        target: The term of each row's own class.
+        others: The term of each other class, and how those are pooled.
+        hardest: Another formula for each row's most similar other classes.
+        reduction, ignore_index, return_stats, classes: As in `fastloss.arcface`.
+        label_smoothing, class_weight: The same, for a cross-entropy only.
+        **numbers: The formulas' numbers. Each is a float, a 0-d tensor or a [B] tensor. Tensors get gradients.
+
+    Example:
+        >>> x, W, labels = torch.randn(8, 16), torch.randn(100, 16), torch.arange(8)
+        >>> target, others = formula(lambda c, margin: 64 * (c - margin)), formula(lambda c: 64 * c)
+        >>> loss = class_loss(x, W, labels, target=target, others=Pool(others, "logsumexp"), margin=0.35)
+    """
+    checks.embeddings("x", x)
+    checks.vectors("W", W, x, sub_centers=True)
+    if not isinstance(target, Formula):
+        raise TypeError(f"target must be a function marked with @formula, got {target!r}")
+    terms = _checked_terms(others, hardest, target, numbers, x)
+    if others.reduction == "sum" and (label_smoothing or class_weight is not None):
+        raise ValueError("label_smoothing and class_weight need a cross-entropy, so others must be a log-sum-exp")
+    return classify(
+        x,
+        W,
+        labels,
+        Head(1.0, terms=terms, objective=objectives.summed if others.reduction == "sum" else objectives.cross_entropy),
+        reduction=reduction,
+        ignore_index=ignore_index,
+        label_smoothing=label_smoothing,
+        class_weight=class_weight,
+        return_stats=return_stats,
+        classes=classes,
+    )
+
+
+def target_cosines(
+    x: Tensor, W: Tensor, labels: Labels, *, ignore_index: int = -100, classes: Classes = None
+) -> Targets:
+    """Each row against its own class alone, with no gradient: for a formula's number that depends on the target.
+
+    Args:
+        x, W, labels, ignore_index, classes: As in `reduce_classes`.
+
+    Example:
+        >>> target_cosines(torch.tensor([[3.0, 4.0]]), torch.eye(2), [1]).cos
+        tensor([0.8000])
+    """
+    labels, ignore_index, subset = _checked_inputs(x, W, labels, ignore_index, classes)
+    x, W = x.detach(), W.detach()
+    plan = plan_head(x, W, Head(1.0), subset, ignore_index=ignore_index, smooth=False, stats=False, matrix=False)
+    (rows,) = head_targets(plan, x, W, labels)
+    if subset.group is not None:
+        rows = exchange.reduced(rows, subset.group)
+    return Targets(cos=rows[COS], sin=rows[SIN], counted=rows[HAS_TARGET] > 0)
+
+
+def _checked_inputs(
+    x: Tensor, W: Tensor, labels: Labels, ignore_index: int, classes: Classes
+) -> tuple[Tensor, int, Subset]:
     checks.embeddings("x", x)
     checks.vectors("W", W, x, sub_centers=True)
     labels, ignore_index = checks.labels("labels", labels, x), checks.integer("ignore_index", ignore_index)
-    subset = checked_subset(classes, W, labels, ignore_index)
-    if others is None:
-        _require_names(["scale"], numbers)
-        numbers = {"scale": checks.number("scale", numbers["scale"], x, POSITIVE, learnable=True)}
-    else:
-        numbers = _checked_numbers(_number_names("others", others), numbers, x)
-    if subset.share is not None:
-        numbers = {name: subset.share(value) if needs_grad(value) else value for name, value in numbers.items()}  # type: ignore[arg-type]
+    return labels, ignore_index, checked_subset(classes, W, labels, ignore_index)
 
-    scale, table = numbers["scale"] if others is None else 1.0, None
-    plan = plan_head(x, W, Head(scale), subset, ignore_index=ignore_index, smooth=False, stats=False, matrix=False)
-    if others is not None:
-        numbers, learned = learned_first(numbers)
-        table, names = number_table(numbers, x, plan.product), " ".join(list(numbers))
-        plan = plan._replace(formula=others.formula, summed=others.reduction == "sum", numbers=names, learned=learned)
-    rows, _, predicted = head_rows(
-        x, W, None, scale, labels, subset.ids, table if table is None else table.detach(), plan
-    )
 
-    pool = rows[OTHERS]
-    if table is not None and plan.learned:  # the back end gave the pool's slope in each
-        moved = table[: plan.learned] - table[: plan.learned].detach()
-        pool = pool + (moved * rows[FIELDS:].detach()).sum(0)
-    if subset.merge is not None:  # ranks merge OTHERS as a log-sum-exp, and TOTAL as a sum
-        zero = torch.zeros_like(pool)
-        pools = torch.stack([zero, pool] if plan.summed else [pool, zero])
-        rows, _ = subset.merge(torch.cat([pools, rows[COS:FIELDS]]), predicted)
-        pool = rows[TOTAL if plan.summed else OTHERS]
-    counted = rows[HAS_TARGET] > 0
-    pool = torch.where(pool == -torch.inf, LOWEST, pool).where(counted, 0.0)
-    return ClassRows(others=pool, cos=rows[COS].where(counted, 0.0), sin=rows[SIN].detach(), counted=counted)
+def _checked_terms(
+    others: Pool, hardest: Hardest | None, target: Formula | None, numbers: dict[str, Number], x: Tensor
+) -> Terms:
+    names = _number_names("others", others)
+    if target is not None:
+        names += [name for name in target.parameters[1:] if name not in names]
+    if hardest is not None:
+        if not isinstance(hardest, Hardest) or not isinstance(hardest.formula, Formula):
+            raise TypeError(f"hardest must be a Hardest of a function marked with @formula, got {hardest!r}")
+        hardest = hardest._replace(k=checks.integer("the k of hardest", hardest.k, at_least=1))
+        names += [name for name in hardest.formula.parameters[1:] if name not in names]
+    return Terms(others, _checked_numbers(names, numbers, x), hardest, target)
 
 
 def reduce_pairs(

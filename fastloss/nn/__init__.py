@@ -3,6 +3,7 @@
 from fastloss.nn.center import Center
 from fastloss.nn.classification import ArcFace, CosFace, LSoftmax, MarginSoftmax, Softmax, SphereFace
 from fastloss.nn.memory_bank import MemoryBank
+from fastloss.nn.other_classes import CircleSoftmax, CurricularFace, SphereFace2
 from fastloss.nn.pairs import Circle, Contrastive, MultiSimilarity, NPair, Triplet
 from fastloss.nn.proxies import ProxyAnchor, ProxyNCA
 
@@ -10,8 +11,10 @@ __all__ = [
     "ArcFace",
     "Center",
     "Circle",
+    "CircleSoftmax",
     "Contrastive",
     "CosFace",
+    "CurricularFace",
     "LSoftmax",
     "MarginSoftmax",
     "MemoryBank",
@@ -21,5 +24,6 @@ __all__ = [
     "ProxyNCA",
     "Softmax",
     "SphereFace",
+    "SphereFace2",
     "Triplet",
 ]

@@ -11,7 +11,7 @@ from fastloss.core.checks import ANGLE, AT_LEAST_ONE, FINITE, NON_NEGATIVE, POSI
 from fastloss.core.head import HeadResult
 from fastloss.distributed.shards import local
 from fastloss.losses import classification
-from fastloss.losses.head import Head
+from fastloss.losses.rows import Head
 from fastloss.nn.head import ClassificationHead
 from fastloss.nn.recomputation import Call
 
@@ -208,7 +208,7 @@ class ArcFace(ClassificationHead):
     """
 
     function = classification.arcface
-    live_options = {"margin": ANGLE, "scale": POSITIVE}
+    live_options = {"margin": ANGLE, "scale": POSITIVE, "hard_margin": ANGLE}
     choices = _ANGULAR_CHOICES
     takes_sub_centers = True
 

@@ -1,7 +1,8 @@
 """The base of the classification modules."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -13,9 +14,10 @@ from fastloss.core.head import HeadResult, Subset
 from fastloss.distributed.exchange import Group, gather_on_host
 from fastloss.distributed.shards import local
 from fastloss.losses.classification import check_inputs, checked_scale
-from fastloss.losses.head import Head
 from fastloss.losses.matrices import plain_logits
+from fastloss.losses.rows import Head
 from fastloss.nn.recomputation import Call
+from fastloss.nn.resizing import Move
 from fastloss.nn.sharded import ShardedLoss
 from fastloss.search import NearestSubCenter, TopK, own_sub_centers, top_classes
 
@@ -31,6 +33,7 @@ class ClassificationHead(ShardedLoss):
 
     call_only = ("classes",)
     takes_sub_centers: ClassVar[bool] = False
+    scale_option: ClassVar[str] = "scale"  # what `logits` multiplies the cosines by
     normalizes_weight: ClassVar[bool] = True
     sampler_state: Tensor | None  # the seed and the step, once there is sampling
 
@@ -46,7 +49,9 @@ class ClassificationHead(ShardedLoss):
         **options: Any,
     ) -> None:
         if checks.integer("sub_centers", sub_centers, at_least=1) > 1 and not self.takes_sub_centers:
-            raise ValueError(f"sub_centers needs CosFace, ArcFace or MarginSoftmax, got {type(self).__name__}")
+            raise ValueError(
+                f"sub_centers needs a head on cosines, such as CosFace or ArcFace, got {type(self).__name__}"
+            )
         super().__init__(num_classes, (sub_centers,) if sub_centers > 1 else (), embedding_size, process_group, options)
         self.sparse_grad = sparse_grad
         self.register_buffer("sampler_state", None)
@@ -62,6 +67,24 @@ class ClassificationHead(ShardedLoss):
         super().__setattr__(name, value)
         if starts:
             self._reset("sampler_state")
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`class_weight` is an option, so it follows to another device, and is never cast or emptied."""
+        super()._apply(fn, recurse)
+        if vars(self).get("class_weight") is not None:
+            vars(self)["class_weight"] = self._option("class_weight")
+        return self
+
+    def _option(self, name: str) -> Any:
+        value = super()._option(name)
+        moves = name == "class_weight" and value is not None and not self.weight.is_meta
+        return value.to(self.weight.device) if moves else value
+
+    def _moved(self, move: Move) -> None:
+        super()._moved(move)
+        if (weights := vars(self).get("class_weight")) is not None:
+            kept = weights[move.sources.to(weights.device)]
+            self.class_weight = torch.cat([kept, kept.new_ones(self.num_classes - len(kept))])
 
     def _reset(self, name: str) -> None:
         if name != "sampler_state":
@@ -163,7 +186,7 @@ class ClassificationHead(ShardedLoss):
         return own_sub_centers(x, local(self.weight), labels, split=self._split(), ignore_index=ignore_index)
 
     def _plain_head(self, x: Tensor) -> Head:
-        scale = self._option("scale")
+        scale = self._option(self.scale_option)
         return Head(None if scale is None else checked_scale(scale, x))
 
     def extra_repr(self) -> str:

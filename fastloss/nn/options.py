@@ -20,11 +20,13 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "label_smoothing": partial(checks.constant, rule=checks.FRACTION),
     "filter_above": checks.constant,
     "psi": checks.function,
+    "class_weight": checks.floats,
+    "hard_k": partial(checks.integer, at_least=0),
     "process_group": lambda _, group: check_group(group),
     **dict.fromkeys(("return_stats", "easy_margin", "straight_through", "include_positive"), checks.flag),
     **dict.fromkeys(("normalize", "soft", "sparse_grad"), checks.flag),
 }
-_ALWAYS_OPTIONAL = ("filter_above", "psi", "process_group")
+_ALWAYS_OPTIONAL = ("filter_above", "psi", "process_group", "class_weight")
 
 
 class SharesGroup(nn.Module):
@@ -121,8 +123,9 @@ class LossModule(Capturable, SharesGroup):
     def extra_repr(self) -> str:
         defaults = type(self).function.__kwdefaults__
         values = {name: getattr(self, name) for name in self._option_names}
+        shown = self.live_options.keys() - {"hard_margin"}  # even at their defaults
         return ", ".join(
             f"{name}={value!r}"
             for name, value in values.items()
-            if not isinstance(value, Tensor) and (name in self.live_options or value != defaults[name])
+            if not isinstance(value, Tensor) and (name in shown or value != defaults[name])
         )

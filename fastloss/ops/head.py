@@ -13,12 +13,13 @@ from torch import Tensor
 
 from fastloss import _compat
 from fastloss.core.checks import Number
-from fastloss.core.plans import D_M2, D_M3, FIELDS, HeadPlan, LossPlan
+from fastloss.core.plans import D_M2, D_M3, D_NUMBERS, FIELDS, OTHERS, TOTAL, HeadPlan, LossPlan
 from fastloss.ops.deferred import DeferredGradient, Layout, Work, head_backward, may_be_fused, taker
 from fastloss.ops.operators import entry, operator, saved_tensors, sparse_rows
 
 _head_forward = operator("head_forward", HeadPlan)
 _loss_forward = operator("loss_forward", LossPlan)
+head_targets = operator("head_targets", HeadPlan)
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -48,8 +49,8 @@ def _row_gradients(ctx: Any, saved: tuple[Tensor, ...], d_rows: Tensor | None, d
     )
 
 
-def _per_row(*margins: Number) -> list[bool]:
-    return [isinstance(margin, Tensor) and margin.dim() == 1 for margin in margins]
+def _per_row(*values: Number) -> list[bool]:
+    return [isinstance(value, Tensor) and value.dim() == 1 for value in values]
 
 
 def _margin_gradients(ctx: Any, gradient: Tensor, needs: tuple[bool, ...]) -> Gradients:
@@ -61,6 +62,21 @@ def _margin_gradients(ctx: Any, gradient: Tensor, needs: tuple[bool, ...]) -> Gr
     return None, d_m2, d_m3, None
 
 
+def _through_others(plan: HeadPlan, d_rows: Tensor, slopes: Tensor) -> Tensor:
+    """[L, B]: each row's gradient of each learned number, from the slopes that followed the row statistics."""
+    shares = d_rows[OTHERS] * slopes[: plan.learned]
+    return shares + d_rows[TOTAL] * slopes[plan.learned :] if plan.smooth else shares
+
+
+def _number_gradients(ctx: Any, shares: Tensor | None) -> Gradients:
+    """Of a formula's numbers, which are the Function's last inputs. The learned ones come first."""
+    learned = 0 if shares is None else ctx.plan.learned
+    return tuple(
+        None if shares is None or place >= learned else shares[place] if per_row else shares[place].sum()
+        for place, per_row in enumerate(ctx.numbers_per_row)
+    )
+
+
 class _HeadRows(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -69,37 +85,46 @@ class _HeadRows(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         scale: Number,
+        plan: HeadPlan,
         labels: Tensor | None,
         classes: Tensor | None,
-        table: Tensor | None,
-        plan: HeadPlan,
+        hard: Tensor | None,
+        class_weights: Tensor | None,
+        *numbers: Number,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        rows, predicted, matrix, *saved = _head_forward(plan, x, weight, bias, classes, labels, scale, table)
+        """`hard` is [k, B] places among the classes in use, or -1. `class_weights` are those classes', up to 1."""
+        rows, predicted, matrix, *saved = _head_forward(
+            plan, x, weight, bias, classes, labels, scale, hard, class_weights, *numbers
+        )
         ctx.plan, ctx.weight_strides = plan, weight.stride()  # a saved tensor may come back with others
-        ctx.save_for_backward(x, weight, bias, classes, *saved)
+        ctx.numbers_per_row = _per_row(*numbers)
+        ctx.save_for_backward(rows[FIELDS:] if plan.learned else None, x, weight, bias, classes, *saved)
         ctx.mark_non_differentiable(predicted)
         ctx.set_materialize_grads(False)
-        return rows, matrix, predicted
+        return rows[:FIELDS].clone() if plan.learned else rows, matrix, predicted
 
     @staticmethod
     def backward(ctx: Any, d_rows: Tensor | None, d_matrix: Tensor | None, _: None) -> Gradients:
-        return *_row_gradients(ctx, saved_tensors(ctx), d_rows, d_matrix), None, None, None, None
+        saved = saved_tensors(ctx)
+        shares = _through_others(ctx.plan, d_rows, saved[0]) if ctx.plan.learned and d_rows is not None else None
+        return *_row_gradients(ctx, saved[1:], d_rows, d_matrix), *[None] * 5, *_number_gradients(ctx, shares)
 
 
 class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, rows: Tensor, m1: Number, m2: Number, m3: Number, blend: Number, plan: LossPlan
+        ctx: Any, rows: Tensor, plan: LossPlan, m1: Number, m2: Number, m3: Number, blend: Number, *numbers: Number
     ) -> tuple[Tensor]:
-        loss, slopes = _loss_forward(plan, rows, m1, m2, m3, blend)
-        ctx.plan, ctx.per_row = plan, _per_row(m2, m3)
+        loss, slopes = _loss_forward(plan, rows, m1, m2, m3, blend, *numbers)
+        ctx.plan, ctx.per_row, ctx.numbers_per_row = plan, _per_row(m2, m3), _per_row(*numbers)
         ctx.save_for_backward(slopes)
         return (loss,)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Gradients:
         gradient = saved_tensors(ctx)[0] * upstream
-        return gradient[:FIELDS], *_margin_gradients(ctx, gradient, ctx.needs_input_grad[1:]), None
+        margins = _margin_gradients(ctx, gradient, ctx.needs_input_grad[2:])
+        return gradient[:FIELDS], None, *margins, *_number_gradients(ctx, gradient[D_NUMBERS:])
 
 
 class _WholeHead(torch.autograd.Function):
@@ -112,19 +137,21 @@ class _WholeHead(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         scale: Number,
+        plan: HeadPlan,
         labels: Tensor,
         classes: Tensor | None,
+        loss_plan: LossPlan,
         m1: Number,
         m2: Number,
         m3: Number,
         blend: Number,
-        loss_plan: LossPlan,
-        plan: HeadPlan,
+        *numbers: Number,
     ) -> tuple[Tensor, ...]:
-        rows, predicted, _, *saved = _head_forward(plan, x, weight, bias, classes, labels, scale, None)
-        loss, slopes = _loss_forward(loss_plan, rows, m1, m2, m3, blend)
-        ctx.plan, ctx.per_row, ctx.weight_strides = plan, _per_row(m2, m3), weight.stride()
-        ctx.save_for_backward(slopes, x, weight, bias, classes, *saved)
+        rows, predicted, _, *saved = _head_forward(plan, x, weight, bias, classes, labels, scale, None, None, *numbers)
+        loss, slopes = _loss_forward(loss_plan, rows, m1, m2, m3, blend, *numbers)
+        ctx.plan, ctx.weight_strides = plan, weight.stride()
+        ctx.per_row, ctx.numbers_per_row = _per_row(m2, m3), _per_row(*numbers)
+        ctx.save_for_backward(slopes, rows[FIELDS:] if plan.learned else None, x, weight, bias, classes, *saved)
         if not plan.stats:
             return (loss,)
         ctx.mark_non_differentiable(rows, predicted)
@@ -135,10 +162,11 @@ class _WholeHead(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor | None, *_: None) -> Gradients:
         saved = saved_tensors(ctx)
         if upstream is None:
-            return (None,) * 12
+            return (None,) * len(ctx.needs_input_grad)
         gradient = saved[0] * upstream
-        margins = _margin_gradients(ctx, gradient, ctx.needs_input_grad[6:])
-        return *_row_gradients(ctx, saved[1:], gradient, None), None, None, *margins, None, None
+        margins = _margin_gradients(ctx, gradient, ctx.needs_input_grad[8:])
+        shares = gradient[D_NUMBERS:] + _through_others(ctx.plan, gradient, saved[1]) if ctx.plan.learned else None
+        return *_row_gradients(ctx, saved[2:], gradient, None), *[None] * 4, *margins, *_number_gradients(ctx, shares)
 
 
 def _head_entry(function: type[torch.autograd.Function]) -> Callable[..., Any]:
@@ -149,9 +177,9 @@ def _head_entry(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     def untraced(*arguments: Any) -> Any:
         return function.apply(*arguments)
 
-    def call(x: Tensor, weight: Tensor, *arguments: Any) -> Any:
-        fused = torch.compiler.is_compiling() and arguments[-1].need_weight and may_be_fused(weight)
-        return (untraced if fused else traced)(x, weight, *arguments)
+    def call(x: Tensor, weight: Tensor, bias: Tensor | None, scale: Number, plan: HeadPlan, *arguments: Any) -> Any:
+        fused = torch.compiler.is_compiling() and plan.need_weight and may_be_fused(weight)
+        return (untraced if fused else traced)(x, weight, bias, scale, plan, *arguments)
 
     return call
 

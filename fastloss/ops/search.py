@@ -16,8 +16,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from fastloss import settings
-from fastloss.core.outputs import sub_centers
+from fastloss import _compat, settings
+from fastloss.core.outputs import class_count, sub_centers
 from fastloss.core.plans import SEGMENT, SearchPlan, accumulator
 from fastloss.fallback.common import on_host
 from fastloss.ops.operators import backend_module
@@ -39,10 +39,13 @@ def searching(x: Tensor, name: str, scores: int, progress: bool) -> Iterator[Adv
         yield bar.update
 
 
-def plan_search(x: Tensor, gallery: Tensor, *, k: int, normalize: bool = True) -> SearchPlan:
-    """Tiles in which each row keeps `k` scores. They take three quarters of the workspace."""
+def plan_search(x: Tensor, gallery: Tensor, *, k: int, normalize: bool = True, half: bool = False) -> SearchPlan:
+    """Tiles in which each row keeps `k` scores. They take three quarters of the workspace.
+
+    `half` lets the kernels round the operands to float16.
+    """
     product = accumulator(torch.promote_types(x.dtype, gallery.dtype))
-    if x.itemsize == gallery.itemsize == 2:
+    if half or x.itemsize == gallery.itemsize == 2:
         product = torch.float16
     backend = settings.backend_for(x, product)
     host, room = backend == "torch" and on_host(x), settings.workspace_limit(gallery) // accumulator(product).itemsize
@@ -61,20 +64,34 @@ def _even_share(count: int, most: int, multiple: int) -> int:
 
 
 def best_scores(
-    x: Tensor, weight: Tensor, k: int, *, normalize: bool = True, bias: Tensor | None = None, advance: Advance
+    x: Tensor,
+    weight: Tensor,
+    k: int,
+    *,
+    normalize: bool = True,
+    bias: Tensor | None = None,
+    classes: Tensor | None = None,
+    half: bool = False,
+    advance: Advance,
 ) -> tuple[Tensor, Tensor]:
-    """Each row's `k` best scores, descending, and their rows of `weight`. Ties go to the lower id, and NaN is best."""
+    """Each row's `k` best scores, descending, and their rows of `weight`. Ties go to the lower id, and NaN is best.
+
+    With `classes`, which ascend and end in -1s, the ids are places in that list. Where it runs out they are -1.
+    """
     centers = sub_centers(weight)
     kept = (k - 1) * centers + 1  # so many sub-centers belong to at least k classes
-    plan = plan_search(x, weight, k=kept, normalize=normalize)
+    plan = plan_search(x, weight, k=kept, normalize=normalize, half=half)
     values = x.new_full((len(x), kept), -torch.inf, dtype=accumulator(plan.product))
     ids = torch.full_like(values, -1, dtype=torch.int64)
     if not len(x):
         return values[:, :k], ids[:, :k]
     backend = backend_module(plan.backend)
     queries = backend.search_operand(plan, x, left=True)
-    for first in range(0, len(weight) * centers, plan.columns):
-        gallery = backend.search_operand(plan, _flat_rows(weight, first, plan.columns), left=False)
+    if classes is not None:
+        bias = torch.where(classes < 0, -torch.inf, 0.0 if bias is None else bias[classes])
+        bias = bias[:, None].expand(-1, centers).flatten()
+    for first in range(0, class_count(weight, classes) * centers, plan.columns):
+        gallery = backend.search_operand(plan, _flat_rows(weight, classes, first, plan.columns), left=False)
         biases = None if bias is None else bias[first : first + plan.columns]
         for start in range(0, len(x), plan.rows):
             rows = slice(start, start + plan.rows)
@@ -86,14 +103,36 @@ def best_scores(
     if centers > 1:
         ids //= centers
         places = _first_of_each(ids)[:, :k]
-        values, ids = values.gather(1, places), ids.gather(1, places)
+        repeats, places = places >= kept, places % kept
+        values, ids = (
+            values.gather(1, places).masked_fill_(repeats, -torch.inf),
+            ids.gather(1, places).masked_fill_(repeats, -1),
+        )
     return values.masked_fill_(values == torch.inf, torch.nan), ids
 
 
-def _flat_rows(weight: Tensor, first: int, count: int) -> Tensor:
+@torch.library.custom_op("fastloss::nearest_classes", mutates_args=())
+def nearest_classes(
+    x: Tensor, weight: Tensor, classes: Tensor | None, k: int, product: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """`best_scores` as one operator of a loss that multiplies in `product`."""
+    with _compat.without_autocast(), torch.cuda.device_of(x):
+        values, ids = best_scores(x, weight, k, classes=classes, half=product.itemsize == 2, advance=lambda _: None)
+    return values.contiguous(), ids.contiguous()
+
+
+@nearest_classes.register_fake
+def _(x: Tensor, weight: Tensor, classes: Tensor | None, k: int, product: torch.dtype) -> tuple[Tensor, Tensor]:
+    return x.new_empty((x.shape[0], k), dtype=accumulator(product)), x.new_empty((x.shape[0], k), dtype=torch.int64)
+
+
+def _flat_rows(weight: Tensor, classes: Tensor | None, first: int, count: int) -> Tensor:
     """`weight.flatten(0, -2)[first : first + count]`, which would copy the whole of some layouts."""
     centers = sub_centers(weight)
-    return weight[first // centers : (first + count) // centers + 1].flatten(0, -2)[first % centers :][:count]
+    span = slice(first // centers, (first + count) // centers + 1)
+    # Padding repeats the first class, so that a NaN in a class that is not in use stays out.
+    rows = weight[span] if classes is None else weight[classes[span].where(classes[span] >= 0, classes[0])]
+    return rows.flatten(0, -2)[first % centers :][:count]
 
 
 def _merge(plan: SearchPlan, scores: Tensor, maxima: Tensor, *, first: int, values: Tensor, ids: Tensor) -> None:

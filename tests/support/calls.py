@@ -240,12 +240,10 @@ def _other_calls():
     for kind, loss in [(nn.ArcFace, "arcface"), (nn.Center, "center"), (nn.Circle, "circle"), (nn.Triplet, "triplet")]:
         yield Call(f"{loss}-module", partial(_module, kind, Variant(loss)))
     for name, extension in EXTENSIONS.items():
-        for dtype_name in DTYPE_NAMES if name == "curricular" else ["bf16"]:
-            yield Call(name, partial(_extension, extension), dtype_name)
-    yield Call("sphereface2-recomputed", partial(_extension, EXTENSIONS["sphereface2"]), "fp16", workspace=1)
-    for dtype_name, other_form in (("fp32", False), ("bf16", True)):
-        yield Call("topk" + "-bias" * other_form, partial(_topk, bias=other_form), dtype_name)
-        yield Call("sift" + "-whole" * other_form, partial(_sift, cut=not other_form), dtype_name, waits=True)
+        if extension.variant.loss != "arcface":  # the built-in heads reach those kernels
+            yield Call(name, partial(_extension, extension))
+    yield Call("sphereface2-recomputed", partial(_function, HEADS["sphereface2"]), "fp16", workspace=1)
+    yield Call("arcface-hard-fused-step", partial(_fused_step, HEADS["arcface-hard"]), workspace=1)
     if find_spec("pytorch_metric_learning"):
         yield Call("drop-in-hinge", partial(_drop_in, "ContrastiveLoss", None), "fp32", waits=True)
         yield Call("drop-in-mined", partial(_drop_in, "CircleLoss", "MultiSimilarityMiner"), "fp32", waits=True)

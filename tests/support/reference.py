@@ -54,13 +54,31 @@ def own(matrix, labels):
     return matrix.gather(1, labels.clamp(0, matrix.shape[1] - 1)[:, None])[:, 0]
 
 
+def _in_use(matrix, labels, classes):
+    """Masks of the classes in use, and of those but each row's own."""
+    ids = torch.arange(matrix.shape[1])
+    in_use = torch.ones_like(ids, dtype=torch.bool) if classes is None else torch.isin(ids, classes)
+    return in_use, in_use & (ids != labels[:, None])
+
+
 def cross_entropy(
-    logits, target, labels, reduction="mean", ignore_index=-100, label_smoothing=0.0, classes=None, return_stats=False
+    logits,
+    target,
+    labels,
+    reduction="mean",
+    ignore_index=-100,
+    label_smoothing=0.0,
+    class_weight=None,
+    classes=None,
+    return_stats=False,
 ):
     live = labels != ignore_index
-    ids = torch.arange(logits.shape[1])
-    in_use = torch.ones_like(ids, dtype=torch.bool) if classes is None else torch.isin(ids, classes)
-    others = in_use & (ids != labels[:, None])
+    in_use, others = _in_use(logits, labels, classes)
+    if class_weight is not None:
+        every = torch.where(others, logits, target[:, None])[:, in_use]
+        places = torch.where(live, (in_use.cumsum(0) - 1)[labels.clamp(min=0)], -100)
+        options = {"reduction": reduction, "label_smoothing": label_smoothing}
+        return F.cross_entropy(every, places, class_weight[in_use].to(every.dtype), **options)
     loss = softplus(logits.masked_fill(~others, -1e30).logsumexp(1) - target)
     if label_smoothing:
         loss = loss + label_smoothing * (target - ((logits * others).sum(1) + target) / in_use.sum())
@@ -92,11 +110,16 @@ def sphereface(x, W, labels, margin=1.5, blend=0.0, scale=None, **common):
     return cross_entropy(logits, gain * _blended(x, W, labels, margin, blend), labels, **common)
 
 
-def margin_softmax(x, W, labels, scale=64.0, filter_above=None, **options):
+def margin_softmax(x, W, labels, scale=64.0, filter_above=None, hard_k=0, hard_margin=0.0, **options):
     names = ("m1", "m2", "m3", "psi", "past_pi", "easy_margin", "straight_through")
     c = at_least_float(cosines(x, W))
     target = scale * angular(own(c, labels), **{name: options.pop(name) for name in names if name in options})
     c = c if filter_above is None else torch.where(c > filter_above, 0, c)
+    if hard_k:
+        others = _in_use(c, labels, options.get("classes"))[1]
+        places = c.masked_fill(~others, -2).argsort(dim=1, descending=True, stable=True).argsort(1)
+        hard = others & (places < hard_k)
+        c = torch.where(hard, (c.where(hard, 0).acos() - hard_margin).cos(), c)
     return cross_entropy(scale * c, target, labels, **options)
 
 
@@ -106,6 +129,29 @@ def cosface(x, W, labels, margin=0.35, **options):
 
 def arcface(x, W, labels, margin=0.5, **options):
     return margin_softmax(x, W, labels, m2=margin, **options)
+
+
+def curricularface(x, W, labels, t, margin=0.5, scale=64.0, **common):
+    c = at_least_float(cosines(x, W))
+    hard = c > (own(c, labels).acos() + margin).cos()[:, None]
+    target = scale * angular(own(c, labels), m2=margin)
+    return cross_entropy(scale * torch.where(hard, c * (t + c), c), target, labels, **common)
+
+
+def circle_softmax(x, W, labels, margin=0.25, gamma=256.0, **common):
+    c = at_least_float(cosines(x, W))
+    target = gamma * own((1 + margin - c).clamp(min=0).detach() * (c - 1 + margin), labels)
+    return cross_entropy(gamma * (c + margin).clamp(min=0).detach() * (c - margin), target, labels, **common)
+
+
+def sphereface2(
+    x, W, labels, bias, margin=0.4, scale=40.0, positive_weight=0.7, power=3.0, reduction="mean", classes=None, **_
+):
+    g, live = 2 * ((at_least_float(cosines(x, W)) + 1) / 2) ** power - 1, labels != -100
+    positive = softplus(-scale * (own(g, labels) - margin) - bias)
+    negatives = (softplus(scale * (g + margin) + bias) * _in_use(g, labels, classes)[1]).sum(1)
+    rows = (positive_weight * positive + (1 - positive_weight) * negatives) / scale
+    return reduce(torch.where(live, rows, 0), live.sum(), reduction)
 
 
 def center(x, centers, labels, reduction="mean", ignore_index=-100):

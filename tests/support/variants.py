@@ -47,6 +47,24 @@ HEADS = {
     "arcface-everything": Variant(
         "arcface", {"label_smoothing": 0.1, "return_stats": True, "filter_above": 0.6}, "classes sub-centers twins"
     ),
+    "arcface-hard": Variant("arcface", {"hard_k": 5, "hard_margin": 0.06}),
+    "arcface-hard-everything": Variant(
+        "arcface",
+        {
+            "hard_k": 3,
+            "hard_margin": _learned(high=0.2),
+            "scale": _learned(low=20, high=30),
+            "label_smoothing": 0.1,
+            "return_stats": True,
+        },
+        "classes sub-centers class-weight",
+        products=False,
+    ),
+    # The two logits meet at c = 1 - t, and few cosines are near a row's step, which rounding could cross.
+    "curricularface": Variant("curricularface", {"t": 0.95}),
+    "circle-softmax": Variant("circle_softmax", {"gamma": _learned(low=60, high=70), "label_smoothing": 0.1}),
+    "sphereface2": Variant("sphereface2", {"bias": _learned(low=7, high=8)}),
+    "softmax-class-weight": Variant("softmax", {"label_smoothing": 0.2}, "bias class-weight", products=False),
     "combined": Variant("margin_softmax", {"m1": 1.35, "m2": _learned("B"), "m3": _learned()}, products=False),
     "combined-tensor-m1": Variant("margin_softmax", {"m1": torch.tensor(1.0), "m2": 0.3, "m3": 0.2}, products=False),
     "psi": Variant("margin_softmax", {"psi": lambda c: c**3 - 0.3, "easy_margin": True}, products=False),
@@ -85,6 +103,8 @@ def head_inputs(variant, dtype=torch.float32, batch=37, classes=300, features=No
     arguments["labels"] = labels.int() if "int32" in form else labels
     if "bias" in form:
         arguments["bias"] = torch.randn(classes, requires_grad=True)
+    if "class-weight" in form:
+        arguments["class_weight"] = 3 * torch.rand(classes) * (torch.arange(classes) % 7 > 0)
     if "classes" in form:
         ids = torch.cat([labels[labels >= 0], torch.randint(classes, (classes // 2,))]).unique()
         ids = torch.cat([ids, torch.full((5,), -1)])

@@ -105,16 +105,14 @@ def _logit_gradient(others: OtherClasses, tile: ClassTile, d_rows: Tensor, d_mat
     if d_matrix is not None and others.plan.matrix:
         gradient = d_matrix[:, tile.span].T.clone(memory_format=torch.contiguous_format)
     else:
-        if others.is_kept(tile):
-            values, offset = others.kept.exponentials[tile.center_span], others.kept.offsets[tile.number]
-        else:
-            values, offset, *_ = others.exponentials(tile)
+        values, offset, slopes = others.for_backward(tile)
         # A total is at least 1, or 0 with no other class.
         by_row = (offset - state.offset).exp2_() * d_rows[OTHERS] / state.total.clamp(min=1.0)
         if not others.plan.smooth:
             return _LogitGradient(values.to(dtype), by_row[:, None])
         values = values.to(by_row.dtype)
-        gradient = torch.addcmul(d_rows[TOTAL].contiguous(), values, by_row).mul_(xp.above(values, NOT_SMOOTHED))
+        gradient = torch.addcmul(others.smoothing(tile, d_rows[TOTAL]), values, by_row)
+        gradient *= xp.above(values, NOT_SMOOTHED) if slopes is None else slopes
     matrix, factor = fit_range(times(gradient, tile.factors), dtype)
     return _LogitGradient(matrix, times(torch.ones_like(state.total)[:, None], factor))
 

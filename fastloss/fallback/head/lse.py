@@ -5,7 +5,7 @@ Logits are in base 2, because `exp2` is four times as fast as `exp` on CPU.
 
 import math
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
@@ -31,6 +31,8 @@ class KeptTiles(NamedTuple):
     exponentials: Tensor  # [kept * K, B]
     offsets: Tensor  # [kept tiles, B], what was taken from their logits
     numbers: Tensor  # [N, B], the formula's
+    hard: Tensor  # [k, B], places among the classes in use
+    class_weights: Tensor  # [C]
 
 
 class Exponentials(NamedTuple):
@@ -38,7 +40,8 @@ class Exponentials(NamedTuple):
     values_offset: Tensor  # [B]
     sums: Tensor  # [1 + L, B]: of the exponentials, and of them times the slope in each learned number
     offset: Tensor  # [B], of the sums
-    logit_sums: Tensor | None  # with smoothing
+    totals: Tensor | None  # [1 + L, B], with smoothing: of the logits, and of their slopes in each learned number
+    slopes: Tensor | None = None  # [T * K, B], a formula's, with smoothing
 
 
 class OtherClasses:
@@ -50,6 +53,7 @@ class OtherClasses:
         self.plan, self.batch, self.scaled = batch.plan, batch, batch.scaled()
         self.weight, self.classes, self.kept = weight, classes, kept
         self.bias = None if bias is None else bias.to(self.scaled.dtype) * LOG2_E
+        self._unit = LOG2_E if self.plan.formula is None else 1.0  # a formula takes the cosines
         self.tiling = plan_tiles(self.plan, batch.x, weight, classes)
 
     def tiles(self, *, find_norms: bool) -> Iterator[ClassTile]:
@@ -69,6 +73,7 @@ class OtherClasses:
     def fill_statistics(self, rows: Tensor, predicted: Tensor) -> None:
         plan, state = self.plan, self.batch.state
         offset, total = state.offset.fill_(_LOWEST_OFFSET), rows.new_zeros((1 + plan.learned, rows.shape[1]))
+        totals = torch.zeros_like(total) if plan.smooth else None
         for tile in self.tiles(find_norms=True):
             found = self.exponentials(tile, best=(rows[BEST], predicted) if plan.stats else None)
             higher = torch.maximum(offset, found.offset)
@@ -77,13 +82,15 @@ class OtherClasses:
             if self.is_kept(tile):
                 self.kept.exponentials[tile.center_span] = found.values
                 self.kept.offsets[tile.number] = found.values_offset
-            if found.logit_sums is not None:
-                rows[TOTAL].add_(found.logit_sums, alpha=LN_2)
+            if totals is not None and found.totals is not None:
+                totals += found.totals
             del found  # before the next tile's are made
         state.offset[:], state.total[:] = offset, 1.0 if plan.summed else total[0]
         rows[OTHERS] = total[0] if plan.summed else (total[0].log2() + offset) * LN_2
         if plan.learned:
-            rows[FIELDS:] = total[1:] / state.total.clamp(min=1.0)
+            rows[FIELDS : FIELDS + plan.learned] = total[1:] / state.total.clamp(min=1.0)
+        if totals is not None:
+            rows[TOTAL], rows[FIELDS + plan.learned :] = totals[0], totals[1:]
         if plan.stats:
             predicted += plan.first_class
             if self.batch.ignored is not None:
@@ -91,7 +98,7 @@ class OtherClasses:
 
     @cached_property
     def _x_operand(self) -> Tensor:
-        return (self.scaled * LOG2_E).to(self.tiling.forward).T
+        return (self.scaled * self._unit).to(self.tiling.forward).T
 
     def exponentials(self, tile: ClassTile, *, best: tuple[Tensor, Tensor] | None = None) -> Exponentials:
         """`best` is each row's largest logit so far and its class, to be updated."""
@@ -111,16 +118,17 @@ class OtherClasses:
         if tile.operand.dtype != logits.dtype:
             self._unround_largest(tile, logits, bias)
         if plan.formula is not None:
-            return self._through_formula(tile, logits.mul_(LN_2), live)
+            return self._through_formula(tile, logits, live)
         if plan.filter_above < math.inf:
             filtered = logits > self.batch.state.scale * (plan.filter_above * LOG2_E)
             logits.masked_fill_(filtered, 0.0)
             live = _both(live, (~filtered).to(logits.dtype))
 
-        logit_sums = None
+        totals = None
         if plan.smooth:
             present = xp.above(logits, -math.inf)
-            logit_sums, live = logits.clamp(min=_LOWEST_OFFSET).mul_(present).sum(0), _both(live, present)
+            totals = self._total(tile, logits.clamp(min=_LOWEST_OFFSET).mul_(present))[None] * LN_2
+            live = _both(live, present)
         offset = logits.amax(0).clamp_(min=_LOWEST_OFFSET)
         if self.tiling.backward == torch.float16:
             offset -= FLOAT16_HEADROOM
@@ -130,31 +138,75 @@ class OtherClasses:
             values = live * values[:, None]
             values = (values.add_(live + NOT_SMOOTHED) if plan.smooth else values).flatten(0, 1)
         values = values if plan.smooth else times(values, tile.factors)
-        return Exponentials(values, values_offset=offset, sums=sums[None], offset=offset, logit_sums=logit_sums)
+        return Exponentials(values, values_offset=offset, sums=sums[None], offset=offset, totals=totals)
 
     def _through_formula(self, tile: ClassTile, cosines: Tensor, live: Tensor | None) -> Exponentials:
-        """The values are each term's weight in its pool, times its slope. A cosine is -inf where there is no term."""
-        plan, absent = self.plan, cosines == -math.inf
-        if self.batch.ignored is not None:
-            absent |= self.batch.ignored
-        terms, *slopes = plan.term(cosines.masked_fill_(absent, 0.0), self.kept.numbers.unbind())
-        terms = own_copy(terms, cosines, *slopes)
+        """The values are each term's weight in its pool, and without smoothing times its slope."""
+        plan, blank = self.plan, partial(self._blank, tile)
+        terms, *slopes = self._terms(tile, blank(cosines, 0.0))
+        totals = None
+        if plan.smooth:
+            slopes = [blank(slope + torch.zeros_like(terms), 0.0) for slope in slopes]
+            totals = torch.stack([self._total(tile, values) for values in (blank(terms, 0.0), *slopes[1:])])
         if plan.summed:
-            offset, weights = terms.new_zeros(terms.shape[1]), terms.new_ones(()).expand_as(terms)
-            sums = terms.masked_fill_(absent, 0.0).sum(0)
+            offset, sums = terms.new_zeros(terms.shape[1]), blank(terms, 0.0).sum(0)
+            weights = terms.new_ones(()).expand_as(terms)
         else:
-            offset = terms.mul_(LOG2_E).masked_fill_(absent, -math.inf).amax(0).clamp_(min=_LOWEST_OFFSET)
+            offset = blank(terms.mul_(LOG2_E), -math.inf).amax(0).clamp_(min=_LOWEST_OFFSET)
             weights = terms.sub_(offset).exp2_()
             sums = weights.sum(0)
-        values, *learned = ((weights * slope).masked_fill_(absent, 0.0) for slope in slopes)
-        nan_or_zero = cosines.sum(0) * 0.0  # a formula can hide a NaN
-        sums = torch.stack([sums + nan_or_zero, *(shares.sum(0) for shares in learned)])
-        values_offset = offset
+        sums += (tile.inverse_norms.sum() + self.batch.state.x_factor) * 0.0  # type: ignore[union-attr]  # a formula can hide a NaN
+        sums = torch.stack([sums, *(blank(weights * slope, 0.0).sum(0) for slope in slopes[1:])])
+        if plan.smooth:
+            return Exponentials(_spread(weights, live), offset, sums, offset, totals, slopes=_spread(slopes[0], live))
+
+        values, values_offset = blank(torch.mul(weights, slopes[0], out=terms), 0.0), offset
         if self.tiling.backward == torch.float16:
             bits = values.abs().amax(0).clamp_(min=1e-20).log2_().ceil_() - FLOAT16_HEADROOM
             values, values_offset = values.mul_((-bits).exp2_()), offset + bits
-        values = values if live is None else (live * values[:, None]).flatten(0, 1)
-        return Exponentials(times(values, tile.factors), values_offset, sums=sums, offset=offset, logit_sums=None)
+        return Exponentials(times(_spread(values, live), tile.factors), values_offset, sums, offset, totals)
+
+    def _terms(self, tile: ClassTile, cosines: Tensor) -> list[Tensor]:
+        """The terms, which may be overwritten, then their slopes in the cosine and in each learned number."""
+        plan, numbers = self.plan, self.kept.numbers.unbind()
+        assert plan.formula is not None
+        terms, *slopes = plan.fused(plan.formula)(cosines, numbers)
+        if plan.hard_formula is None:
+            return [own_copy(terms, cosines, *slopes), *slopes]
+        # A place in another tile, and padding, go to a spare row.
+        places = self.kept.hard - tile.span.start
+        places.masked_fill_((places < 0) | (places >= len(cosines)), len(cosines))
+        hard = plan.fused(plan.hard_formula)(cosines.gather(0, places.clamp(max=len(cosines) - 1)), numbers)
+        merged = [cosines.new_empty((len(cosines) + 1, cosines.shape[1])) for _ in hard]
+        for out, usual, own in zip(merged, (terms, *slopes), hard, strict=True):
+            out[:-1] = usual
+            out.scatter_(0, places, own + torch.zeros_like(places, dtype=out.dtype))
+        return [out[:-1] for out in merged]
+
+    def _blank(self, tile: ClassTile, values: Tensor, filler: float) -> Tensor:
+        """Overwrite what stands for no term: padding, the targets and the ignored rows."""
+        if tile.padding is not None:
+            values.masked_fill_(tile.padding[:, None], filler)
+        if self.batch.ignored is not None:
+            values.masked_fill_(self.batch.ignored, filler)
+        _drop_targets(values, self.batch.places.slot - tile.span.start, filler)
+        return values
+
+    def _total(self, tile: ClassTile, values: Tensor) -> Tensor:
+        return (values * self.kept.class_weights[tile.span, None] if self.plan.weighted else values).sum(0)
+
+    def smoothing(self, tile: ClassTile, d_total: Tensor) -> Tensor:
+        """What the total's gradient adds to that of each logit: [B], or [T * K, B] with class weights."""
+        if not self.plan.weighted:
+            return d_total.contiguous()
+        return self.kept.class_weights[tile.span, None].expand(-1, sub_centers(self.weight)).reshape(-1, 1) * d_total
+
+    def for_backward(self, tile: ClassTile) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The values, their offset and the slopes: kept, or else found again."""
+        if self.is_kept(tile):
+            return self.kept.exponentials[tile.center_span], self.kept.offsets[tile.number], None
+        found = self.exponentials(tile)
+        return found.values, found.values_offset, found.slopes
 
     def _unround_largest(self, tile: ClassTile, logits: Tensor, bias: Tensor | None) -> None:
         """Late in training one class decides a row's gradient, so the rounding of its operands does not average out."""
@@ -162,7 +214,7 @@ class OtherClasses:
         exact = xp.row_dot(tile.weight.unflatten(0, by_class)[index], self.scaled[:, None])
         if tile.inverse_norms is not None:
             exact *= tile.inverse_norms.unflatten(0, by_class)[index]
-        exact = exact.amax((1, 2)) * LOG2_E + (0.0 if bias is None else bias[index])
+        exact = exact.amax((1, 2)) * self._unit + (0.0 if bias is None else bias[index])
         logits.scatter_(0, index[None], torch.where(rounded.isfinite(), exact, rounded)[None])
 
 
@@ -178,14 +230,19 @@ def _nearest_centers(logits: Tensor, centers: int) -> tuple[Tensor, Tensor | Non
     return largest, by_center
 
 
+def _spread(values: Tensor, live: Tensor | None) -> Tensor:
+    """From each class to its nearest sub-center."""
+    return values if live is None else (live * values[:, None]).flatten(0, 1)
+
+
 def _both(live: Tensor | None, mask: Tensor) -> Tensor:
     return mask[:, None] if live is None else live.mul_(mask[:, None])
 
 
-def _drop_targets(logits: Tensor, slots: Tensor) -> None:
+def _drop_targets(logits: Tensor, slots: Tensor, filler: float = -math.inf) -> None:
     """Overwrite each row's target, if its slot is one of this tile's."""
     index = slots.clamp(0, len(logits) - 1)[None]
-    logits.scatter_(0, index, logits.gather(0, index).masked_fill_(index == slots, -math.inf))
+    logits.scatter_(0, index, logits.gather(0, index).masked_fill_(index == slots, filler))
 
 
 def _update_best(tile: ClassTile, logits: Tensor, best: Tensor, predicted: Tensor) -> None:

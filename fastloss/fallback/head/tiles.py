@@ -36,13 +36,14 @@ def plan_tiles(plan: HeadPlan, x: Tensor, weight: Tensor, classes: Tensor | None
         masks = plan.smooth or plan.matrix or centers > 1 or plan.filter_above < math.inf
         temporaries = (8 if masks else 2) * batch + 5 * features
     if plan.formula is not None:  # each step of its value and of its slopes leaves one
-        temporaries += (4 + 3 * plan.formula.steps) * batch
+        temporaries += (4 + 3 * plan.formula.steps + plan.number_slopes) * batch
     exact = accumulator(plan.product).itemsize
     class_bytes = centers * temporaries * exact
     size = max(tile_elements(x) // (centers * max(batch, features // 2)) // 256, 1) * 256
     size = max(min(size, plan.workspace // 2 // class_bytes), 16) // 16 * 16
     tile_bytes = batch * (size * centers * backward.itemsize + exact)
-    tiles = max(plan.workspace - size * class_bytes, 0) // tile_bytes if plan.keeps else 0
+    keeps = plan.keeps and not (plan.smooth and plan.formula is not None)  # that would take the slopes as well
+    tiles = max(plan.workspace - size * class_bytes, 0) // tile_bytes if keeps else 0
     return Tiling(size, min(tiles * size, class_count(weight, classes)), forward, backward)
 
 

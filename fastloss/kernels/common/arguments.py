@@ -74,6 +74,11 @@ def as_option(value: Number) -> Option:
     return Option(None, None, float(value))
 
 
+def as_numbers(values: tuple[Number, ...]) -> tuple[tuple[Any, ...], ...] | None:
+    """A formula's: each is a `Vector`, or a number alone. Triton 3.6 takes no tuple of `Option`s."""
+    return tuple(as_vector(v) if isinstance(v, Tensor) else (float(v),) for v in values) or None  # type: ignore[misc]
+
+
 def ceil_div(count: int, size: int) -> int:
     return (count + size - 1) // size
 
@@ -120,4 +125,13 @@ def read_option(option: Option, rows: tl.tensor, valid: tl.tensor) -> tl.tensor:
         values = tl.zeros(rows.shape, tl.float32) + option.number
     else:
         values = tl.load(option.data + rows * option.stride, valid, 1.0).to(tl.float32)
+    return values
+
+
+@triton.jit
+def read_given_number(number: tl.tuple, rows: tl.tensor, valid: tl.tensor) -> tl.tensor:
+    if len(number) == 1:
+        values = tl.zeros(rows.shape, tl.float32) + number[0]
+    else:
+        values = tl.load(number[0] + rows * number[1], valid, 1.0).to(tl.float32)
     return values

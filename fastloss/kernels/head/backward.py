@@ -16,7 +16,7 @@ from fastloss.kernels.head.dw_update import update_chunk
 from fastloss.kernels.head.dx import finish_rows
 from fastloss.kernels.head.gradient import RowWeights, row_peaks, store_given_gradient, weigh_x
 from fastloss.kernels.head.lse import Smoothing, multiply_logits
-from fastloss.kernels.head.state import CENTER, INVERSE_SUM, SLOT, TARGET
+from fastloss.kernels.head.state import CENTER, INVERSE_SUM, SLOT, STEEPEST, TARGET
 from fastloss.kernels.head.weights import Chunk, prepared_chunks
 
 
@@ -30,6 +30,8 @@ def _row_weights(
     if shifts is None or buffers.smooths_in_rank_one(plan, inputs.centers):
         return RowWeights(slopes, inverse_sums, shifts), None
     peaks = (slopes.abs() + shifts.abs()).clamp_(min=1e-30)
+    if plan.formula is not None:
+        peaks *= kept.state[STEEPEST.value]
     smoothing = Smoothing(factors=slopes / peaks * inverse_sums, shifts=shifts / peaks)
     return RowWeights(peaks, torch.ones_like(peaks), shifts=None), smoothing
 

@@ -59,6 +59,8 @@ class Kept(NamedTuple):
     state: Tensor
     exponentials: Tensor  # [planes, classes x K, padded B], relative to each row's OFFSET
     numbers: Tensor  # [N, B], for a formula on the other classes
+    hard: Tensor  # [k, B], places in the list of classes in use
+    class_weights: Tensor  # [classes]
 
 
 def choose_precision(plan: HeadPlan, features: int) -> Precision:
@@ -89,7 +91,7 @@ def lse_tile(plan: HeadPlan, x: Tensor, centers: int, precision: Precision) -> T
 
 def smooths_in_rank_one(plan: HeadPlan, centers: int) -> bool:
     """Whether label smoothing adds one number a row to the gradient of every logit, which needs no pass of its own."""
-    return plan.smooth and centers == 1 and plan.filter_above == math.inf
+    return plan.smooth and centers == 1 and plan.filter_above == math.inf and plan.formula is None and not plan.weighted
 
 
 class Schedule(NamedTuple):
@@ -104,7 +106,7 @@ def schedule(plan: HeadPlan, x: Tensor, count: int, centers: int, precision: Pre
     # Bytes for each class.
     weights = centers * (copies * element * padded(features) + 4) + 4
     exponentials = centers * element * padded(batch)
-    table_count = 2 + plan.smooth + 2 * plan.stats + plan.learned
+    table_count = 2 + plan.smooth * (1 + (plan.formula is not None)) + 2 * plan.stats + plan.number_slopes
     tables = table_count * 4 * padded(batch, 64) // lse_tile(plan, x, centers, precision).columns
     room = plan.workspace - partials_budget(plan.workspace)
 
@@ -120,7 +122,7 @@ def schedule(plan: HeadPlan, x: Tensor, count: int, centers: int, precision: Pre
     return Schedule(min(chunk, count), keeps_exponentials=False, keeps_weights=plan.keeps and chunk >= count)
 
 
-def allocate_kept(plan: HeadPlan, x: Tensor, precision: Precision, *, class_rows: int) -> Kept:
+def allocate_kept(plan: HeadPlan, x: Tensor, precision: Precision, *, count: int, class_rows: int) -> Kept:
     batch, features = x.shape
     return Kept(
         x_operand=precision.operand(x, batch, features, forward=True, left=True),
@@ -128,6 +130,8 @@ def allocate_kept(plan: HeadPlan, x: Tensor, precision: Precision, *, class_rows
         state=x.new_empty((STATE_FIELDS, batch), dtype=torch.float32),
         exponentials=precision.operand(x, class_rows, batch, forward=False),
         numbers=x.new_empty((plan.table_rows, batch), dtype=torch.float32),
+        hard=x.new_empty((plan.hard_k, batch), dtype=torch.int32),
+        class_weights=x.new_empty(count if plan.weighted else 0, dtype=torch.float32),
     )
 
 

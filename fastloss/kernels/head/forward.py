@@ -20,6 +20,13 @@ from fastloss.kernels.head.targets import measure_targets
 from fastloss.kernels.head.weights import Chunk, prepare_weights, prepared_chunks
 
 
+def head_targets(plan: HeadPlan, results: list[Tensor], x: Tensor, weight: Tensor, labels: Tensor) -> None:
+    check_runnable(x, weight, plan.product)
+    if x.shape[0]:
+        kept = buffers.allocate_kept(plan, x, buffers.choose_precision(plan, x.shape[1]), count=0, class_rows=0)
+        measure_targets(plan, Inputs.of(x, weight, None, None), kept, results[0], labels=labels, scale=1.0, numbers=())
+
+
 def allocate_head_forward(
     plan: HeadPlan, x: Tensor, weight: Tensor, bias: Tensor | None, classes: Tensor | None, *_: object
 ) -> list[Tensor]:
@@ -28,7 +35,9 @@ def allocate_head_forward(
     schedule = buffers.schedule(plan, x, count, centers, precision)
     return [
         *outputs.head_results(plan, x, weight),
-        *buffers.allocate_kept(plan, x, precision, class_rows=count * centers if schedule.keeps_exponentials else 0),
+        *buffers.allocate_kept(
+            plan, x, precision, count=count, class_rows=count * centers if schedule.keeps_exponentials else 0
+        ),
         *buffers.allocate_class_operands(plan, x, precision, count if schedule.keeps_weights else 0, centers),
     ]
 
@@ -48,17 +57,20 @@ def head_forward(
     classes: Tensor | None,
     labels: Tensor | None,
     scale: Number,
-    table: Tensor | None,
+    hard: Tensor | None,
+    class_weights: Tensor | None,
+    *numbers: Number,
 ) -> None:
     stats, predicted, logits, *saved = results
-    check_runnable(x, weight, bias, scale, plan.product)
+    check_runnable(x, weight, bias, scale, plan.product, *numbers)
     if not x.shape[0]:
         return
     inputs, (kept, operands) = Inputs.of(x, weight, bias, classes), buffers.unpack(saved)
     precision = buffers.kept_precision(kept)
-    measure_targets(plan, inputs, kept, stats, labels=labels, scale=scale)
-    if table is not None:
-        kept.numbers[:] = table
+    measure_targets(plan, inputs, kept, stats, labels=labels, scale=scale, numbers=numbers)
+    for copy, given in ((kept.hard, hard), (kept.class_weights, class_weights)):
+        if given is not None:
+            copy.copy_(given)
     if plan.smooth and classes is not None:
         stats[COUNT] = (classes >= 0).sum()
 
@@ -85,6 +97,6 @@ def head_forward(
         if exponentials is not None and not _offsets_are_zero(plan, kept, scale):
             unscaled.append((exponentials, tables.offsets))
     if plan.learned:
-        stats[FIELDS:] *= kept.state[INVERSE_SUM.value]
+        stats[FIELDS : FIELDS + plan.learned] *= kept.state[INVERSE_SUM.value]
     for exponentials, offsets in unscaled:
         rescale(exponentials, offsets, kept.state, tile_rows=tile_columns * inputs.centers)

@@ -8,14 +8,31 @@ from fastloss.core import plans
 from fastloss.core.checks import Number
 from fastloss.core.plans import LossPlan
 from fastloss.formulas import margins, objectives
-from fastloss.kernels.common.arguments import Constant, Option, as_option, field, launch_options, read_option
+from fastloss.kernels.common.arguments import (
+    Constant,
+    Option,
+    as_numbers,
+    as_option,
+    field,
+    launch_options,
+    read_given_number,
+    read_option,
+)
 from fastloss.kernels.common.device import check_runnable
 from fastloss.kernels.common.lowering import lowered
 from fastloss.kernels.head.state import BEST, BIAS, COS, COUNT, GAIN, HAS_TARGET, OTHERS, SIN, TOTAL
 
 row_loss = lowered(objectives.row_loss)
-D_M2, D_M3 = Constant(plans.D_M2), Constant(plans.D_M3)
+D_M2, D_M3, D_NUMBERS = Constant(plans.D_M2), Constant(plans.D_M3), Constant(plans.D_NUMBERS)
 _LAUNCH = launch_options(warps=8, fuse_multiply_adds=True)
+
+
+@triton.jit
+def _read_each(numbers: tl.tuple, rows: tl.tensor, valid: tl.tensor) -> tl.tuple:
+    values = ()
+    for place in tl.static_range(len(numbers)):
+        values = values + (read_given_number(numbers[place], rows, valid),)  # type: ignore[assignment]  # noqa: RUF005
+    return values
 
 
 @triton.jit(do_not_specialize=["batch", "mean"])
@@ -25,11 +42,13 @@ def loss_kernel(
     m2: Option,
     m3: Option,
     blend: Option,
+    numbers: tl.tuple,
     loss: tl.tensor,
     slopes: tl.tensor,
     batch: tl.tensor,
     smoothing: tl.tensor,
     mean: tl.tensor,
+    TARGET: tl.constexpr,
     MARGIN: tl.constexpr,
     OBJECTIVE: tl.constexpr,
     EASY_MARGIN: tl.constexpr,
@@ -49,10 +68,14 @@ def loss_kernel(
         rows = start + lanes
         valid = rows < batch
         live = tl.load(field(stats, HAS_TARGET, rows, batch), valid, 0.0) != 0.0
+        cos = tl.load(field(stats, COS, rows, batch), valid, 0.0)
+        if TARGET is not None:
+            found = TARGET(cos, _read_each(numbers, rows, valid))
+            cos = found[0] + cos * 0.0  # a formula can hide a NaN
         value, d_others, d_total, d_cos, d_gain, d_bias, d_m2, d_m3 = row_loss(
             tl.load(field(stats, OTHERS, rows, batch), valid, 0.0),
             tl.load(field(stats, TOTAL, rows, batch), valid, 0.0),
-            tl.load(field(stats, COS, rows, batch), valid, 0.0),
+            cos,
             tl.load(field(stats, GAIN, rows, batch), valid, 0.0),
             tl.load(field(stats, BIAS, rows, batch), valid, 0.0),
             tl.load(field(stats, SIN, rows, batch), valid, 1.0),
@@ -68,6 +91,11 @@ def loss_kernel(
             STRAIGHT_THROUGH,
             SMOOTH,
         )
+        if TARGET is not None:
+            for number in tl.static_range(len(found) - 2):
+                d_number = tl.where(live, d_cos * found[2 + number] * share, 0.0)
+                tl.store(field(slopes, D_NUMBERS + number, rows, batch), d_number, valid)
+            d_cos *= found[1]
         value = tl.where(live, value, 0.0)
         summed += value
         if PER_ROW:
@@ -86,10 +114,17 @@ def loss_kernel(
 
 
 def loss_forward(
-    plan: LossPlan, results: list[Tensor], rows: Tensor, m1: Number, m2: Number, m3: Number, blend: Number
+    plan: LossPlan,
+    results: list[Tensor],
+    rows: Tensor,
+    m1: Number,
+    m2: Number,
+    m3: Number,
+    blend: Number,
+    *numbers: Number,
 ) -> None:
     loss, slopes = results
-    check_runnable(rows, m1, m2, m3, blend)
+    check_runnable(rows, m1, m2, m3, blend, *numbers)
     if not rows.shape[1]:
         loss.zero_()
         return
@@ -99,11 +134,13 @@ def loss_forward(
         m2=as_option(m2),
         m3=as_option(m3),
         blend=as_option(blend),
+        numbers=as_numbers(numbers),
         loss=loss,
         slopes=slopes,
         batch=rows.shape[1],
         smoothing=plan.smoothing,
         mean=int(plan.reduction == "mean"),
+        TARGET=plan.target and lowered(plan.fused_target),
         MARGIN=lowered(getattr(margins, plan.margin)),
         OBJECTIVE=lowered(getattr(objectives, plan.objective)),
         EASY_MARGIN=plan.easy_margin,

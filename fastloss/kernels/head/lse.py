@@ -36,7 +36,8 @@ class Tables(NamedTuple):
     totals: Any  # of the logits, for smoothing
     bests: Any  # the largest logit, and its place in the tile, for the predicted class
     best_lanes: Any
-    learned: Any  # [L, tiles, B]: the sums again, with each term times its slope in a learned number
+    learned: Any  # [L, tiles, B]: the sums again, with each term times its slope in a learned number; then the totals'
+    steepest: Any  # a formula's largest slope, for smoothing
 
 
 class Smoothing(NamedTuple):
@@ -44,6 +45,24 @@ class Smoothing(NamedTuple):
 
     factors: Any
     shifts: Any
+
+
+@triton.jit
+def _listed(hard: tl.tensor, hard_k: tl.tensor, rows: tl.tensor, slots: tl.tensor, batch: tl.tensor) -> tl.tensor:
+    """Which of a tile's classes are among its rows' [k, B] hard ones."""
+    found, pointers = tl.zeros([rows.shape[0], slots.shape[0]], tl.int1), hard + rows
+    for _ in range(hard_k):
+        found |= tl.load(pointers, rows < batch, -1)[:, None] == slots[None, :]
+        pointers += batch
+    return found
+
+
+@triton.jit
+def _either(mask: tl.tensor, marked: tl.tuple, rest: tl.tuple) -> tl.tuple:
+    chosen = ()
+    for place in tl.static_range(len(rest)):
+        chosen = chosen + (tl.where(mask, marked[place], rest[place]),)  # type: ignore[assignment]  # noqa: RUF005
+    return chosen
 
 
 @triton.jit
@@ -56,7 +75,7 @@ def _offset(largest: tl.tensor, WIDE: tl.constexpr) -> tl.tensor:
     return tl.maximum(offset, NO_OFFSET)
 
 
-@triton.jit(do_not_specialize=["batch", "count", "first"])
+@triton.jit(do_not_specialize=["hard_k", "batch", "count", "first"])
 def lse_kernel(
     left: tl.tuple,
     right: tl.tuple,
@@ -69,6 +88,9 @@ def lse_kernel(
     smoothing: Smoothing,
     filter_above: tl.tensor,
     numbers: Matrix,
+    hard: tl.tensor,
+    hard_k: tl.tensor,
+    class_weights: tl.tensor,
     batch: tl.tensor,
     count: tl.tensor,
     first: tl.tensor,
@@ -76,6 +98,7 @@ def lse_kernel(
     CENTERS: tl.constexpr,
     WIDE: tl.constexpr,
     FORMULA: tl.constexpr,
+    HARD_FORMULA: tl.constexpr,
     NUMBERS: tl.constexpr,
     SUMMED: tl.constexpr,
     GEMM: tl.constexpr,
@@ -116,15 +139,25 @@ def lse_kernel(
         live = tl.load(field(places, TARGET, rows, batch), valid, IGNORED) != IGNORED
         present = (logits != -float("inf")) & live[:, None]
         cosines = tl.where(present, logits * (1.0 / LOG2_E), 0.0)
-        found = FORMULA(cosines, read_numbers(numbers, rows[:, None], valid[:, None], NUMBERS))
+        given = read_numbers(numbers, rows[:, None], valid[:, None], NUMBERS)
+        found = FORMULA(cosines, given)
+        if HARD_FORMULA is not None:
+            listed = _listed(hard, hard_k, rows, first + column + lanes, batch)
+            found = _either(listed, HARD_FORMULA(cosines, given), found)
         terms, slopes = tl.where(present, found[0] + cosines * 0.0, 0.0), tl.where(present, found[1], 0.0)
         logits = tl.where(present, 0.0 if SUMMED else terms * LOG2_E, -float("inf"))
+    smoothed = 1.0  # each class's weight in the total
+    if class_weights is not None:
+        smoothed = tl.load(class_weights + column + lanes, lanes < count - column, 0.0)[None, :]
 
     if tables.offsets is None:
         offset = tl.load(field(state, OFFSET, rows, batch), valid, float("inf"))
     else:
         if tables.totals is not None:
-            tl.store(tables.totals + entries, tl.sum(tl.where(logits == -float("inf"), 0.0, logits), 1), valid)
+            weighed = tl.where(logits == -float("inf"), 0.0, logits * smoothed)
+            tl.store(tables.totals + entries, tl.sum(weighed, 1), valid)
+        if tables.steepest is not None:
+            tl.store(tables.steepest + entries, tl.max(tl.abs(slopes), 1), valid)
         largest = tl.max(logits, 1)
         if filter_above is not None:
             largest = tl.where(filtered > 0.0, tl.maximum(largest, 0.0), largest)
@@ -140,17 +173,21 @@ def lse_kernel(
             for number in tl.static_range(len(found) - 2):
                 shares = tl.sum(tl.where(present, values * found[2 + number], 0.0), 1)
                 tl.store(tables.learned + number * table_size + entries, shares, valid)
+                if tables.totals is not None:
+                    shares = tl.sum(tl.where(present, smoothed * found[2 + number], 0.0), 1)
+                    tl.store(tables.learned + (len(found) - 2 + number) * table_size + entries, shares, valid)
         if filter_above is not None:
             total += tl.where(filtered > 0.0, filtered * tl.exp2(-offset), 0.0)
         tl.store(tables.offsets + entries, offset, valid)
         tl.store(tables.sums + entries, total, valid)
 
     if exponentials.data is not None:
-        if FORMULA is not None:
-            values *= slopes
         if smoothing is not None:
             values *= tl.load(smoothing.factors + rows, valid, 0.0)[:, None]
-            values += tl.where(logits == -float("inf"), 0.0, tl.load(smoothing.shifts + rows, valid, 0.0)[:, None])
+            shifts = tl.load(smoothing.shifts + rows, valid, 0.0)[:, None] * smoothed
+            values += tl.where(logits == -float("inf"), 0.0, shifts)
+        if FORMULA is not None:
+            values *= slopes
         values *= headroom(exponentials.data.dtype.element_ty)
         inside = (lanes < count - column)[None, :] & (rows < exponentials.row_stride)[:, None]
         class_rows = (column + lanes[None, :]).to(tl.int64) * CENTERS
@@ -167,7 +204,8 @@ def allocate_tables(plan: HeadPlan, kept: Kept, *, tiles: int) -> Tables:
         totals=torch.empty_like(offsets) if plan.smooth else None,
         bests=torch.empty_like(offsets) if plan.stats else None,
         best_lanes=torch.empty_like(offsets, dtype=torch.int32) if plan.stats else None,
-        learned=offsets.new_empty((plan.learned, *offsets.shape)) if plan.learned else None,
+        learned=offsets.new_empty((plan.number_slopes, *offsets.shape)) if plan.learned else None,
+        steepest=torch.empty_like(offsets) if plan.smooth and plan.formula is not None else None,
     )
 
 
@@ -195,13 +233,17 @@ def multiply_logits(
         smoothing=smoothing,
         filter_above=plan.filter_above if plan.filter_above < math.inf else None,
         numbers=None if plan.formula is None else as_matrix(kept.numbers),
+        hard=kept.hard if plan.hard_k else None,
+        hard_k=plan.hard_k or None,
+        class_weights=chunk.rows_of(kept.class_weights) if plan.weighted else None,
         batch=batch,
         count=chunk.count,
         first=chunk.first,
         WIDTH=width,
         CENTERS=inputs.centers,
         WIDE=precision.backward == torch.bfloat16,
-        FORMULA=None if plan.formula is None else lowered(plan.term),
+        FORMULA=plan.formula and lowered(plan.fused(plan.formula)),
+        HARD_FORMULA=plan.hard_formula and lowered(plan.fused(plan.hard_formula)),
         NUMBERS=kept.numbers.shape[0],
         SUMMED=plan.summed,
         **gemm_arguments(kept.x_operand, weights, tile, right_transposed=True),

@@ -11,7 +11,18 @@ from fastloss.kernels.common.arguments import Constant, block, ceil_div, field, 
 from fastloss.kernels.head.buffers import Kept
 from fastloss.kernels.head.lse import Tables
 from fastloss.kernels.head.rescale import scaled_down
-from fastloss.kernels.head.state import BEST, IGNORED, INVERSE_SUM, NO_OFFSET, OFFSET, OTHERS, SUM, TARGET, TOTAL
+from fastloss.kernels.head.state import (
+    BEST,
+    IGNORED,
+    INVERSE_SUM,
+    NO_OFFSET,
+    OFFSET,
+    OTHERS,
+    STEEPEST,
+    SUM,
+    TARGET,
+    TOTAL,
+)
 from fastloss.kernels.head.weights import Chunk
 
 LN_2, FIELDS = Constant(geometry.LN_2), Constant(plans.FIELDS)
@@ -113,3 +124,8 @@ def merge_tiles(
         TILES=_TILES,
         **_LAUNCH,
     )
+    if tables.steepest is not None:
+        steepest, of_total = kept.state[STEEPEST.value], stats[plans.FIELDS + plan.learned :]
+        steepest[:] = tables.steepest.amax(0).clamp_(min=steepest if chunk.first else 1.0)
+        if plan.learned:
+            of_total[:] = tables.learned[plan.learned :].sum(1) + (of_total if chunk.first else 0.0)

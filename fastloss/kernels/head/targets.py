@@ -17,12 +17,14 @@ from fastloss.kernels.common.arguments import (
     Vector,
     Weights,
     as_matrix,
+    as_numbers,
     as_option,
     as_vector,
     as_weights,
     at,
     block,
     field,
+    read_given_number,
     read_option,
     weight_at,
 )
@@ -81,6 +83,8 @@ def targets_kernel(
     classes: tl.tensor,
     labels: Vector,
     scale: Option,
+    numbers: tl.tuple,
+    table: tl.tensor,
     operand: Planes,
     places: tl.tensor,
     state: tl.tensor,
@@ -134,6 +138,9 @@ def targets_kernel(
     target_bias = zero if bias is None else tl.load(bias.data + target * bias.stride, present, 0.0).to(tl.float32)
     slot = target if classes is None else _find_slots(classes, count, target, present)
 
+    if table is not None:
+        for number in tl.static_range(len(numbers)):
+            tl.store(field(table, number, rows, batch), read_given_number(numbers[number], rows, valid), valid)
     tl.store(field(places, TARGET, rows, batch), target, valid)
     tl.store(field(places, CENTER, rows, batch), center, valid)
     tl.store(field(places, SLOT, rows, batch), slot, valid)
@@ -157,9 +164,16 @@ def targets_kernel(
 
 
 def measure_targets(
-    plan: HeadPlan, inputs: Inputs, kept: Kept, stats: Tensor, *, labels: Tensor | None, scale: Number
+    plan: HeadPlan,
+    inputs: Inputs,
+    kept: Kept,
+    stats: Tensor,
+    *,
+    labels: Tensor | None,
+    scale: Number,
+    numbers: tuple[Number, ...],
 ) -> None:
-    """Fill the operand, the places and the state, and start the row statistics."""
+    """Fill the operand, the places, the state and the numbers, and start the row statistics."""
     x = inputs.x
     shape, all_valid = row_block(x.shape[1]), x.new_empty((), dtype=torch.bool)
     targets_kernel[shape.grid(x.shape[0])](
@@ -169,6 +183,8 @@ def measure_targets(
         classes=inputs.classes,
         labels=as_vector(labels),
         scale=as_option(scale),
+        numbers=as_numbers(numbers),
+        table=kept.numbers if numbers else None,
         operand=as_planes(kept.x_operand),
         places=kept.places,
         state=kept.state,
