@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 HEADS = ("softmax", "lsoftmax", "sphereface", "cosface", "arcface", "center", "proxy_nca", "proxy_anchor")
 TRIPLETS = tuple(f"triplet {mining}" for mining in ("all", "hard", "semihard", "batch_hard", "nearest_semihard"))
-PAIRS = ("contrastive", "npair", "multi_similarity", "circle", *TRIPLETS)
+PAIRS = ("contrastive", "npair", "multi_similarity", "circle", "supcon", *TRIPLETS)
 
 
 class Cell(NamedTuple):
@@ -18,6 +18,7 @@ class Cell(NamedTuple):
     train: bool = True
     transposed: bool = False  # weights stored [D, C]
     sub_centers: int = 1
+    symmetric: bool = False  # of infonce
     every_interface: bool = False  # the module and the drop-in too
     without: tuple[str, ...] = ()  # peers that take too long or too much memory here
 
@@ -41,10 +42,12 @@ class Cell(NamedTuple):
     @property
     def shape(self) -> str:
         groups = "" if self.classes else f"groups of {self.group}" if self.group else "uneven groups"
+        groups = "a key for each query" if self.loss == "infonce" else groups
         parts = [f"B {self.batch:,}", f"C {self.classes:,}" if self.classes else groups, f"D {self.features:,}"]
         notes = {
             f"{self.refs:,} refs": self.refs,
             f"{self.sub_centers} sub-centers": self.sub_centers > 1,
+            "symmetric": self.symmetric,
             "[D, C]": self.transposed,
             self.dtype: self.dtype != "fp32",
             "no_grad": not self.train,
@@ -66,6 +69,16 @@ def _sizes(loss: str, small: bool = False) -> dict:
 _COMPILED = ("softmax", "arcface", "proxy_anchor", "contrastive", "multi_similarity", "triplet semihard")
 _ONLY_EAGER = ("compiled", "pml", "sentence-transformers")
 
+IN_BATCH_ON_GPU = [
+    *(
+        Cell(loss, batch, features, dtype=dtype, without=("pml",))
+        for loss, features in (("infonce", 512), ("supcon", 128))
+        for batch in (4096, 32_768)
+        for dtype in ("bf16", "fp32")
+    ),
+    Cell("infonce", 32_768, 512, dtype="bf16", symmetric=True),
+]
+
 SUITES: dict[str, list[Cell]] = {
     "faces": [Cell("arcface", batch, 512, 85_742, dtype=dtype) for dtype in ("fp32", "bf16") for batch in (128, 512)],
     "losses": [
@@ -86,6 +99,11 @@ SUITES: dict[str, list[Cell]] = {
         Cell("multi_similarity", 256, 128, refs=60_000, without=_ONLY_EAGER),
         Cell("triplet semihard", 1024, 128, group=103, without=_ONLY_EAGER),
         *(Cell(loss, 300, 2048, group=0, without=_ONLY_EAGER) for loss in ("contrastive", "circle")),
+    ],
+    "in_batch": [
+        Cell("infonce", 4096, 256, every_interface=True),
+        Cell("infonce", 4096, 256, symmetric=True),
+        Cell("supcon", 4096, 128, every_interface=True, without=("pml",)),
     ],
     "growth": [
         *(Cell("arcface", 128, 512, classes, without=("pml",)) for classes in (10_000, 40_000, 160_000)),

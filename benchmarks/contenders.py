@@ -40,6 +40,9 @@ def calls(cell: Cell, device: torch.device) -> dict[str, Call]:
             W = torch.randn(cell.classes, *[cell.sub_centers][: cell.sub_centers - 1], cell.features).mul_(0.01)
             arguments = (x, (W.T.contiguous().T if cell.transposed else W).requires_grad_(), labels)
             plain = partial(getattr(heads, cell.function), *arguments)
+        elif cell.loss == "infonce":
+            keys, options = torch.randn_like(x).add_(x, alpha=0.3).requires_grad_(), {"symmetric": cell.symmetric}
+            arguments, plain = (x, keys), partial(pairs.infonce, x, keys, **options)
         else:
             x += 0.4 * torch.randn(cell.batch, cell.features)[labels]  # part-way through training
             if cell.refs:
@@ -47,7 +50,7 @@ def calls(cell: Cell, device: torch.device) -> dict[str, Call]:
             arguments, largest = (x, labels), int(inputs.get("ref_labels", labels).bincount().max())
             batch = pairs.Batch(x, labels, inputs.get("refs"), inputs.get("ref_labels"), largest)
             plain = partial(getattr(pairs, cell.function), batch, **options)
-    leaves = [x.requires_grad_(), *arguments[1:-1]]
+    leaves = [x.requires_grad_(), *(tensor for tensor in arguments[1:] if tensor.is_floating_point())]
     function = getattr(fastloss, cell.function)
     found = {"function": (partial(function, *arguments, **options, **inputs), leaves), "eager": (plain, leaves)}
     if cell.large:
@@ -60,7 +63,7 @@ def calls(cell: Cell, device: torch.device) -> dict[str, Call]:
         sizes = (cell.classes, cell.features) if cell.classes else ()
         centers = {"sub_centers": cell.sub_centers} if cell.sub_centers > 1 else {}
         module = _MODULES[cell.function.replace("_", "")](*sizes, **centers, **options).to(device)
-        found["module"] = partial(module, x, labels, **inputs), [x, *module.parameters()]
+        found["module"] = partial(module, x, arguments[-1], **inputs), [x, *module.parameters()] if sizes else leaves
     if libraries.HAS_PML:
         found |= _pml_calls(cell, x, labels, tuple(inputs.values()))
     return {name: call for name, call in found.items() if name not in cell.without}

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import contenders, products, scale, steps
+from benchmarks import contenders, products, scale, search, steps
 from benchmarks.cells import SUITES, Cell
 from benchmarks.kernel_times import kernel_times
 from fastloss import measure
 
 RESULTS = Path(__file__).parent / "results"
-_OTHER_SUITES = {"steps": steps.rows, "scale": scale.rows}
+_OTHER_SUITES = {"steps": steps.rows, "scale": scale.rows, "search": search.rows}
 _PACKAGES = ("torch", "triton", "numpy", "pytorch-metric-learning", "sentence-transformers")
 
 

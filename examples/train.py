@@ -28,6 +28,15 @@ class SoftmaxAndCenter(nn.Module):
         return self.softmax(x, labels) + 0.01 * self.center(x, labels)
 
 
+class InfoNCEOnPairs(nn.Module):
+    """Each identity's first image is a query, and its second is the key. A third would be a false negative."""
+
+    def forward(self, x: Tensor, labels: Tensor) -> Tensor:
+        earlier = (labels[:, None] == labels).tril(-1).sum(1)
+        seconds = (earlier == 1).nonzero()[:, 0]  # a batch keeps each identity's images together
+        return fastloss.infonce(x[seconds - 1], x[seconds], symmetric=True)
+
+
 WITH_WEIGHTS = {
     "softmax": fastloss.nn.Softmax,
     "lsoftmax": fastloss.nn.LSoftmax,
@@ -44,6 +53,8 @@ ON_PAIRS = {
     "npair": fastloss.nn.NPair,
     "multi_similarity": fastloss.nn.MultiSimilarity,
     "circle": fastloss.nn.Circle,
+    "supcon": fastloss.nn.SupCon,
+    "infonce": InfoNCEOnPairs,
 }
 LOSSES = [*WITH_WEIGHTS, *ON_PAIRS]
 

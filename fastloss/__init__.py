@@ -5,9 +5,10 @@ from fastloss.core.head import HeadStats
 from fastloss.losses.center import center
 from fastloss.losses.classification import arcface, cosface, lsoftmax, margin_softmax, softmax, sphereface
 from fastloss.losses.comparison import TripletStats
+from fastloss.losses.infonce import infonce
 from fastloss.losses.matrices import margin_logits, similarity
 from fastloss.losses.other_classes import circle_softmax, curricularface, sphereface2
-from fastloss.losses.pairs import circle, contrastive, multi_similarity, npair, triplet
+from fastloss.losses.pairs import circle, contrastive, multi_similarity, npair, supcon, triplet
 from fastloss.losses.proxies import proxy_anchor, proxy_nca
 from fastloss.search import nearest_sub_center, topk
 from fastloss.settings import set_workspace_limit, use_backend
@@ -25,6 +26,7 @@ __all__ = [
     "curricularface",
     "distributed",
     "extend",
+    "infonce",
     "lsoftmax",
     "margin_logits",
     "margin_softmax",
@@ -43,6 +45,7 @@ __all__ = [
     "softmax",
     "sphereface",
     "sphereface2",
+    "supcon",
     "topk",
     "triplet",
     "use_backend",

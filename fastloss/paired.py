@@ -20,12 +20,7 @@ __all__ = ["contrastive", "npair", "triplet"]
 def _check_rows(**tensors: Tensor) -> None:
     first_name, first = next(iter(tensors.items()))
     for name, tensor in tensors.items():
-        checks.embeddings(name, tensor)
-        checks.same_device(name, tensor, first)
-        if tensor.shape != first.shape:
-            raise ValueError(
-                f"{name} must have the shape of {first_name}, {list(first.shape)}, got {list(tensor.shape)}"
-            )
+        checks.rows_like(name, tensor, first_name, first)
 
 
 def _distances(rows: list[Tensor], distance: str, normalize: bool) -> Tensor:

@@ -10,7 +10,7 @@ import pytest
 import torch
 from PIL import Image
 
-from benchmarks import contenders, products, run, scale, steps
+from benchmarks import contenders, products, run, scale, search, steps
 from benchmarks.baselines import pairs
 from benchmarks.cells import HEADS, PAIRS, TRIPLETS, Cell
 from examples import train
@@ -73,6 +73,7 @@ def test_self_check():
         *(Cell(loss, 60, 8, group=pairs._MOST_BROADCAST + 4) for loss in TRIPLETS),
         Cell("arcface", 12, 8, 30, sub_centers=3),
         Cell("multi_similarity", 12, 8, refs=30),
+        *(Cell("infonce", 12, 8, symmetric=symmetric) for symmetric in (False, True)),
     ],
     ids=lambda cell: f"{cell.loss}, {cell.shape}",
 )
@@ -102,6 +103,8 @@ def test_a_benchmark_row():
     assert scale.measured(Cell("circle", 8, 4), 2**20, CPU)["limit_mib"] == 1
     assert products.milliseconds(lambda: torch.ones(2, 2) + 1, 1) == 0
     assert products.milliseconds(lambda: torch.ones(2, 2) @ torch.ones(2, 2), 1) > 0
+    for case in search.ON_CPU:
+        assert search.measured(case._replace(rows=300, features=8), CPU)["ms"].keys() == {"function", "products"}
     assert steps.sampler(1000, 100, CPU)["ms"]["plain"] > 0
 
 

@@ -22,9 +22,11 @@ SIZES = {"num_classes": 5, "embedding_size": 6}
 HEADS = ["ArcFaceLoss", "SubCenterArcFaceLoss", "CosFaceLoss", "SphereFaceLoss", "LargeMarginSoftmaxLoss"]
 HEADS += ["NormalizedSoftmaxLoss", "ProxyNCALoss", "ProxyAnchorLoss"]
 PAIRS = ["ContrastiveLoss", "TripletMarginLoss", "NPairsLoss", "MultiSimilarityLoss", "CircleLoss"]
+PAIRS += ["NTXentLoss", "SupConLoss"]
 MEAN, SUM = {"reducer": reducers.MeanReducer()}, {"reducer": reducers.SumReducer()}
 SQUARED, COSINE = {"distance": LpDistance(power=2)}, {"distance": CosineSimilarity()}
 RAW = {"distance": LpDistance(normalize_embeddings=False)}
+DOT = {"distance": DotProductSimilarity(normalize_embeddings=False)}
 MINED = [
     *(
         ("TripletMarginLoss", {"margin": 0.3} | MEAN, "TripletMarginMiner", {"type_of_triplets": kind})
@@ -55,9 +57,12 @@ FUSED = [
     ("ContrastiveLoss", {"pos_margin": 0.5} | SQUARED),
     ("TripletMarginLoss", {"margin": 0.4} | COSINE | MEAN),
     ("TripletMarginLoss", {"smooth_loss": True} | RAW),
-    ("NPairsLoss", {"distance": DotProductSimilarity(normalize_embeddings=False)} | SUM),
+    ("NPairsLoss", DOT | SUM),
     ("MultiSimilarityLoss", {"alpha": 1, "beta": 10, "base": 0.2} | SUM),
     ("CircleLoss", {"m": 0.25, "gamma": 256}),
+    ("NTXentLoss", {"temperature": 0.5} | DOT | SUM),
+    ("SupConLoss", {"temperature": 0.5} | DOT | MEAN),
+    ("SupConLoss", SUM),
 ]
 NOT_FUSED = [
     ("ArcFaceLoss", {"weight_regularizer": regularizers.RegularFaceRegularizer()}),
@@ -78,6 +83,8 @@ NOT_FUSED = [
     ("TripletMarginLoss", {}, "BatchHardMiner", {"allowed_neg_range": (0.8, 2)}),
     ("TripletMarginLoss", {}, "PairMarginMiner", {}),
     ("CircleLoss", MEAN),
+    ("NTXentLoss", SQUARED),
+    ("SupConLoss", {}, "MultiSimilarityMiner", {}),
 ]
 
 
@@ -159,7 +166,7 @@ def test_arguments_and_attributes_are_the_originals(name):
 
 
 @pytest.mark.parametrize(
-    "case", [("ContrastiveLoss", {}), ("CircleLoss", {}), ("TripletMarginLoss", {}), *MINED[4:], NOT_FUSED[9]], ids=str
+    "case", [*((name, {}) for name in PAIRS if name != "NPairsLoss"), *MINED[4:], NOT_FUSED[9]], ids=str
 )
 @pytest.mark.parametrize("masked", [False, True])
 def test_cross_batch_memory(case, masked):
@@ -175,6 +182,16 @@ def test_cross_batch_memory(case, masked):
             torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-5)
     assert (ours.path() == "fused") == (ours.loss.last_path == "fused") == (case not in NOT_FUSED)
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+@pytest.mark.parametrize("labels", [[0, 0, 0, 0], [0, 1, 2, 3], [0, 0, 1, 1]], ids=str)
+@pytest.mark.parametrize("name", ["NTXentLoss", "SupConLoss"])
+def test_batches_that_lack_a_kind_of_pair_and_two_views(name, labels):
+    inputs, found = (batch(4)[0], torch.tensor(labels)), []
+    for library in (pml, REAL):
+        loss = build(library, name, {})[0]
+        found.append([*results(loss, None, *inputs), library.losses.SelfSupervisedLoss(loss)(inputs[0], inputs[0] + 1)])
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-5)
 
 
 def test_cross_batch_memory_in_the_kernels():
@@ -246,7 +263,8 @@ def test_that_librarys_faults_are_mended():
 
 @pytest.mark.parametrize(
     "case",
-    [(name, {}) for name in ("ArcFaceLoss", "ProxyAnchorLoss", "ContrastiveLoss", "NPairsLoss")] + MINED[-5::3],
+    [(name, {}) for name in ("ArcFaceLoss", "ProxyAnchorLoss", "ContrastiveLoss", "NPairsLoss", "SupConLoss")]
+    + MINED[-5::3],
     ids=str,
 )
 def test_compile(case):

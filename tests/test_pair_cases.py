@@ -14,7 +14,7 @@ from support.pair_variants import MINING, clustered
 from support.small_batch import LABELS, WEIGHTS, X
 
 backend = backend_fixture("torch", "torch-gpu", "triton")
-LOSSES = [(name, {}) for name in ("contrastive", "npair", "multi_similarity", "circle")]
+LOSSES = [(name, {}) for name in ("contrastive", "npair", "multi_similarity", "circle", "supcon")]
 LOSSES += [("triplet", {"mining": mining}) for mining in MINING]
 each_loss = pytest.mark.parametrize(("name", "options"), LOSSES, ids=str)
 
@@ -38,6 +38,7 @@ def run(backend, name, x=X, labels=LABELS, **others):
         ("npair", {}, 2.822928, 1.962893),
         ("multi_similarity", {}, 0.551026, 0.156060),
         ("circle", {}, 47.801647, 21.362692),
+        ("supcon", {}, 2.792954, 1.759291),
         ("triplet", {"mining": "all"}, 0.349525, 0.272258),
         ("triplet", {"mining": "hard"}, 0.921828, 0.692935),
         ("triplet", {}, 0.092156, 0.671958),

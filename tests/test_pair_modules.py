@@ -18,6 +18,7 @@ MODULES = {
     nn.NPair: fastloss.npair,
     nn.MultiSimilarity: fastloss.multi_similarity,
     nn.Circle: fastloss.circle,
+    nn.SupCon: fastloss.supcon,
 }
 
 

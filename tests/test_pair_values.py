@@ -12,7 +12,7 @@ from support.variants import Variant
 
 backend = backend_fixture("torch", "torch-gpu", "triton")
 CASES = [(name, dtype) for name, variant in PAIRS.items() for dtype in (DTYPES if variant.products else DTYPES[:1])]
-EACH_KIND = ["contrastive", "npair", "multi-similarity", "circle", *MINING]
+EACH_KIND = ["contrastive", "npair", "multi-similarity", "circle", "supcon", *MINING]
 
 
 def assert_matches(backend, loss, arguments, dtype=torch.float32):

@@ -25,6 +25,7 @@ _PML_PAIRS = {
     "npair": "NPairsLoss",
     "multi_similarity": "MultiSimilarityLoss",
     "circle": "CircleLoss",
+    "supcon": "SupConLoss",
 }
 
 

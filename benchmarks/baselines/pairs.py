@@ -51,6 +51,19 @@ def npair(batch: Batch) -> Tensor:
     return (F.softplus(_pooled(s, negative)[:, None] - s.gather(1, index)) * present).sum() / positive.sum()
 
 
+def supcon(batch: Batch) -> Tensor:
+    s, (positive, negative) = 10 * batch.cosines(), batch.masks()
+    counts = positive.sum(1)
+    rows = _pooled(s, positive | negative) - torch.where(positive, s, 0).sum(1) / counts.clamp(min=1)
+    return torch.where(counts > 0, rows, 0).sum() / (counts > 0).sum()
+
+
+def infonce(queries: Tensor, keys: Tensor, symmetric: bool) -> Tensor:
+    logits, matches = 20 * F.normalize(queries) @ F.normalize(keys).T, torch.arange(len(keys), device=keys.device)
+    loss = F.cross_entropy(logits, matches)
+    return (loss + F.cross_entropy(logits.T, matches)) / 2 if symmetric else loss
+
+
 def multi_similarity(batch: Batch) -> Tensor:
     s, (positive, negative) = batch.cosines(), batch.masks()
     ceiling = torch.where(negative, s.detach(), -math.inf).amax(1, keepdim=True) + 0.1

@@ -171,6 +171,14 @@ def embeddings(name: str, x: Tensor) -> None:
     _row_limit(name, x)
 
 
+def rows_like(name: str, value: Tensor, other_name: str, other: Tensor) -> None:
+    """Embeddings that pair up with `other`'s, row by row."""
+    embeddings(name, value)
+    same_device(name, value, other)
+    if value.shape != other.shape:
+        raise ValueError(f"{name} must have the shape of {other_name}, {list(other.shape)}, got {list(value.shape)}")
+
+
 def vectors(name: str, value: Tensor, x: Tensor, *, at_least: int = 1, sub_centers: bool = False) -> None:
     """Weights, proxies or refs: rows to compare with the embeddings `x`."""
     floats(name, value)

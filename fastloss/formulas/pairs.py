@@ -3,6 +3,7 @@
 s is a similarity and d a distance.
 """
 
+import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
@@ -57,6 +58,27 @@ def npair_negative(s: Tensor, scale: Tensor) -> Tensor:
 @AnchorFormula
 def over_positives(positives: Tensor, positive_count: Tensor) -> AnchorLoss:
     return positives, 0.0, positive_count, positive_count
+
+
+@formula
+def supcon_logit(s: Tensor, scale: Tensor) -> Tensor:
+    """Counted from the top, where floats are dense: a confident anchor's loss is a small difference of these."""
+    return scale * (s - 1)
+
+
+def _supcon(positives: Tensor, everyone: Tensor, positive_count: Tensor) -> Tensor:
+    return torch.where(positive_count > 0, everyone - positives / positive_count.clamp(min=1), 0.0)
+
+
+@AnchorFormula
+def supcon_anchor(positives: Tensor, negatives: Tensor, positive_count: Tensor) -> AnchorLoss:
+    return _supcon(positives, negatives, positive_count), 0.0, positive_count > 0, positive_count > 0
+
+
+@AnchorFormula
+def supcon_active_anchor(positives: Tensor, negatives: Tensor, positive_count: Tensor) -> AnchorLoss:
+    loss = _supcon(positives, negatives, positive_count)
+    return loss, 0.0, loss > 0, loss > 0
 
 
 @formula

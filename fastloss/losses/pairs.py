@@ -171,14 +171,64 @@ def npair(
         >>> loss = fastloss.npair(x, labels, scale=10.0, normalize=True)
     """
     checks.embeddings("x", x)
-    loss = Pooled(
+    loss = npair_terms(x, scale, normalize)
+    return _pooled(x, labels, loss, reduction, ignore_index, Refs(refs, ref_labels, self_index, process_group))
+
+
+def npair_terms(x: Tensor, scale: Number, normalize: bool) -> Pooled:
+    return Pooled(
         positives=Pool(pairs.npair_positive, "sum"),
         negatives=Pool(pairs.npair_negative, "logsumexp"),
         combine=pairs.over_positives,
         numbers={"scale": checks.number("scale", scale, x, POSITIVE, learnable=True)},
         normalize=checks.flag("normalize", normalize),
     )
+
+
+def supcon(
+    x: Tensor,
+    labels: Labels,
+    *,
+    scale: Number = 10.0,
+    reduction: str = "mean",
+    ignore_index: int = -100,
+    refs: Tensor | None = None,
+    ref_labels: Labels | None = None,
+    self_index: Labels | None = None,
+    process_group: "Group | None" = None,
+) -> Tensor:
+    """Supervised contrastive loss (Khosla et al., NeurIPS 2020): each positive competes with all the other rows.
+
+    With s the cosine, an anchor's loss is the mean over its positives of log sum_k exp(scale s_ak) - scale s_ap, where
+    k runs over its positives and its negatives.
+
+    Args:
+        x: [B, D] embeddings. Each row is an anchor.
+        labels: [B] ids. An anchor's positives are the other rows with its id, and its negatives are the rest.
+        scale: The inverse of the temperature. A tensor gets a gradient.
+        reduction: "mean" over the anchors with a positive, "sum", or "none" for each anchor's loss.
+        ignore_index: The label of rows and refs that take no part.
+        refs, ref_labels: [M, D] rows and their [M] ids, with which to compare the anchors instead of with each other.
+        self_index: [B], each anchor's own place in `refs`, which is left out, or -1.
+        process_group: Compares this rank's anchors with every rank's rows, and returns the whole batch's loss.
+
+    Example:
+        >>> x, labels = torch.randn(32, 64), torch.arange(32) // 4
+        >>> loss = fastloss.supcon(x, labels)
+    """
+    checks.embeddings("x", x)
+    loss = supcon_terms(x, scale)
     return _pooled(x, labels, loss, reduction, ignore_index, Refs(refs, ref_labels, self_index, process_group))
+
+
+def supcon_terms(x: Tensor, scale: Number) -> Pooled:
+    return Pooled(
+        positives=Pool(pairs.supcon_logit, "sum"),
+        negatives=Pool(pairs.supcon_logit, "logsumexp"),
+        combine=pairs.supcon_anchor,
+        numbers={"scale": checks.number("scale", scale, x, POSITIVE, learnable=True)},
+        overlap=True,
+    )
 
 
 def multi_similarity(

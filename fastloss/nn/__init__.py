@@ -1,10 +1,11 @@
-"""The losses as modules, all called as `module(x, labels)`."""
+"""The losses as modules, called as `module(x, labels)`, or InfoNCE as `module(queries, keys)`."""
 
 from fastloss.nn.center import Center
 from fastloss.nn.classification import ArcFace, CosFace, LSoftmax, MarginSoftmax, Softmax, SphereFace
+from fastloss.nn.infonce import InfoNCE
 from fastloss.nn.memory_bank import MemoryBank
 from fastloss.nn.other_classes import CircleSoftmax, CurricularFace, SphereFace2
-from fastloss.nn.pairs import Circle, Contrastive, MultiSimilarity, NPair, Triplet
+from fastloss.nn.pairs import Circle, Contrastive, MultiSimilarity, NPair, SupCon, Triplet
 from fastloss.nn.proxies import ProxyAnchor, ProxyNCA
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "Contrastive",
     "CosFace",
     "CurricularFace",
+    "InfoNCE",
     "LSoftmax",
     "MarginSoftmax",
     "MemoryBank",
@@ -25,5 +27,6 @@ __all__ = [
     "Softmax",
     "SphereFace",
     "SphereFace2",
+    "SupCon",
     "Triplet",
 ]

@@ -17,12 +17,17 @@ from fastloss.nn.pairs import PairLoss
 from fastloss.nn.recomputation import Call
 from fastloss.nn.resettable import Resettable
 
+_FIRST_KEY_ID = 2**62  # a key without a label is named after its place in the queue, counted from here
+
 
 class MemoryBank(Resettable, SharesGroup):
     """A pair loss between each batch and a queue of past embeddings (Wang et al., Cross-Batch Memory, CVPR 2020).
 
     The call is `bank(x, labels)`, with [B, D] embeddings and [B] ids. The batch joins the queue, and each of its rows
     is compared with all the others there, which carry no gradient. In `eval()` the queue is left as it was.
+
+    With `bank(x, keys=keys)`, the [B, D] keys join the queue in place of `x`, and each row's only positive is its own
+    key (He et al., MoCo, CVPR 2020). With `labels` too, its positives are all the keys with its label.
 
     Args:
         loss: One of `fastloss.nn`'s pair losses.
@@ -76,25 +81,35 @@ class MemoryBank(Resettable, SharesGroup):
         guards.hide_buffers_from_ddp(_compat.own_buffers(self), prefix)
         return super().named_modules(memo, prefix, remove_duplicate)
 
-    def forward(self, x: Tensor, labels: Labels) -> TripletResult:
+    def forward(self, x: Tensor, labels: Labels | None = None, *, keys: Tensor | None = None) -> TripletResult:
         group: Any = self.process_group or self.loss.process_group
-        return self._step(x, labels, None) if group is None else self._step_together(x, labels, group)
+        return self._step(x, labels, keys, None) if group is None else self._step_together(x, labels, keys, group)
 
     @_compat.disable_compile
-    def _step_together(self, x: Tensor, labels: Labels, group: Group) -> TripletResult:
-        return self._step(x, labels, group)
+    def _step_together(self, x: Tensor, labels: Labels | None, keys: Tensor | None, group: Group) -> TripletResult:
+        return self._step(x, labels, keys, group)
 
-    def _step(self, x: Tensor, labels: Labels, group: "Group | None") -> TripletResult:
+    def _step(self, x: Tensor, labels: Labels | None, keys: Tensor | None, group: "Group | None") -> TripletResult:
         def checked() -> list[Tensor]:
             checks.embeddings("x", x)
-            return [x.detach(), checks.labels("labels", labels, x).long()]
+            if keys is not None:
+                checks.rows_like("keys", keys, "x", x)
+            elif labels is None:
+                raise TypeError("a MemoryBank needs labels, keys= or both")
+            joining = (x if keys is None else keys).detach()
+            return [joining] if labels is None else [joining, checks.labels("labels", labels, x).long()]
 
         call = Call(self)
-        (rows, row_labels), own = (checked(), slice(None)) if group is None else whole_batch(group, checked)
-        refs, ref_labels, slots = call.once("queue", lambda: self._queue_with(call, rows, row_labels))
-        shared = None if group is None else SharedRefs(group)
+        (rows, *given), own = (checked(), slice(None)) if group is None else whole_batch(group, checked)
+        refs, ref_labels, slots = call.once("queue", lambda: self._queue_with(call, rows, *given))
+        row_labels = given[0] if given else ref_labels[slots]
         result = self.loss(
-            x, row_labels[own], refs=refs, ref_labels=ref_labels, self_index=slots[own], process_group=shared
+            x,
+            row_labels[own],
+            refs=refs,
+            ref_labels=ref_labels,
+            self_index=slots[own] if keys is None else None,
+            process_group=None if group is None else SharedRefs(group),
         )
         if call.advances:  # only now, so that a call that raises changes nothing
             rows = rows.to(self.embeddings.dtype)
@@ -104,7 +119,7 @@ class MemoryBank(Resettable, SharesGroup):
             self.position.add_(rows.shape[0]).remainder_(self.size)
         return result
 
-    def _queue_with(self, call: Call, x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _queue_with(self, call: Call, x: Tensor, labels: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """A copy of the queue's rows and labels with this batch written in, and where it went."""
         (batch, features), size = x.shape, self.size
         if batch > size:
@@ -117,6 +132,7 @@ class MemoryBank(Resettable, SharesGroup):
                     setattr(self, name, getattr(self, name).to(x.device))
         checks.vectors("the bank's queue", self.embeddings, x)
         slots = (call.read(self.position) + torch.arange(batch, device=x.device)) % size
+        labels = slots + _FIRST_KEY_ID if labels is None else labels
         ref_labels = torch.where(self.filled, self.labels, self.loss.ignore_index).index_copy_(0, slots, labels)
         return self.embeddings.index_copy(0, slots, x.to(self.embeddings.dtype)), ref_labels, slots
 

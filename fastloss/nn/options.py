@@ -24,7 +24,7 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "hard_k": partial(checks.integer, at_least=0),
     "process_group": lambda _, group: check_group(group),
     **dict.fromkeys(("return_stats", "easy_margin", "straight_through", "include_positive"), checks.flag),
-    **dict.fromkeys(("normalize", "soft", "sparse_grad"), checks.flag),
+    **dict.fromkeys(("normalize", "soft", "sparse_grad", "symmetric"), checks.flag),
 }
 _ALWAYS_OPTIONAL = ("filter_above", "psi", "process_group", "class_weight")
 

@@ -84,6 +84,25 @@ class NPair(PairLoss):
     live_options = {"scale": POSITIVE}
 
 
+class SupCon(PairLoss):
+    """Supervised contrastive loss (Khosla et al., NeurIPS 2020), as a module.
+
+    With s the cosine, an anchor adds the mean over its positives of log sum_k exp(scale s_ak) - scale s_ap.
+    The call is `module(x, labels)`, with [B, D] embeddings and [B] ids. It also takes `refs`, `ref_labels` and
+    `self_index`.
+
+    Args:
+        **options: Those of `fastloss.supcon`, which become attributes.
+
+    Example:
+        >>> module = fastloss.nn.SupCon(scale=1 / 0.07)
+        >>> loss = module(torch.randn(32, 64), torch.arange(32) // 4)
+    """
+
+    function = pairs.supcon
+    live_options = {"scale": POSITIVE}
+
+
 class MultiSimilarity(PairLoss):
     """Multi-similarity loss (Wang et al., CVPR 2019), as a module.
 

@@ -19,7 +19,7 @@ from support import pair_reference, reference
 from support.compare import DTYPES, LIMITS
 from support.extensions import EXTENSIONS
 from support.fused_step import through_fused_step
-from support.pair_variants import PAIRS, pair_inputs
+from support.pair_variants import PAIRS, infonce_inputs, pair_inputs
 from support.variants import HEADS, Variant, head_inputs
 
 DTYPE_NAMES = dict(zip(("fp32", "bf16", "fp16"), DTYPES, strict=True))
@@ -89,6 +89,11 @@ def _module(kind, variant, dtype, features, device, **options):
         return torch.func.functional_call(module, {"weight": weights[key]} if key else {}, (x, labels))
 
     return Prepared(fused, dense, arguments)
+
+
+def _infonce(dtype, features, device, clip=False):
+    options = {"scale": torch.tensor(14.0, requires_grad=True), "symmetric": True} if clip else {}
+    return Prepared(fastloss.infonce, pair_reference.infonce, infonce_inputs(features=features) | options)
 
 
 def _extension(extension, dtype, features, device):
@@ -239,6 +244,8 @@ def _other_calls():
         yield Call(f"{name}-recomputed", partial(_function, (HEADS | PAIRS)[name]), workspace=1)
     for kind, loss in [(nn.ArcFace, "arcface"), (nn.Center, "center"), (nn.Circle, "circle"), (nn.Triplet, "triplet")]:
         yield Call(f"{loss}-module", partial(_module, kind, Variant(loss)))
+    yield from (Call("infonce", _infonce, dtype_name) for dtype_name in DTYPE_NAMES)
+    yield Call("infonce-clip", partial(_infonce, clip=True))
     for name, extension in EXTENSIONS.items():
         if extension.variant.loss != "arcface":  # the built-in heads reach those kernels
             yield Call(name, partial(_extension, extension))

@@ -69,6 +69,20 @@ def npair(x, labels, scale=1.0, normalize=False, reduction="mean", **others):
     return reduce((softplus(pooled(s, negative)[:, None] - s) * positive).sum(1), positive.sum(), reduction)
 
 
+def supcon(x, labels, scale=10.0, reduction="mean", **others):
+    a, b, positive, negative = _setting(x, labels, True, **others)
+    s = scale * at_least_float(a @ b.T)
+    terms = (pooled(s, positive | negative)[:, None] - s).where(positive, 0)
+    return reduce(terms.sum(1) / positive.sum(1).clamp(min=1), positive.any(1).sum(), reduction)
+
+
+def infonce(queries, keys, scale=20.0, symmetric=False, reduction="mean"):
+    s, count = scale * at_least_float(unit(queries) @ unit(keys).T), len(queries)
+    sides = [s, s[:, :count].T] if symmetric else [s]
+    rows = [softplus(pooled(side, ~torch.eye(*side.shape, dtype=torch.bool)) - side.diagonal()) for side in sides]
+    return reduce(sum(rows) / len(rows), count, reduction)
+
+
 def multi_similarity(x, labels, alpha=2.0, beta=50.0, base=0.5, epsilon=0.1, reduction="mean", **others):
     a, b, positive, negative = _setting(x, labels, True, **others)
     s = at_least_float(a @ b.T)

@@ -11,6 +11,10 @@ PAIRS = {
     "circle-half": Variant("circle", {"gamma": torch.tensor(32.0)}, "half transposed int32"),
     "npair": Variant("npair"),
     "npair-normalized": Variant("npair", {"normalize": True, "scale": 8.0, "reduction": "sum"}, "refs frozen-x", False),
+    "supcon": Variant("supcon"),
+    "supcon-learned": Variant(
+        "supcon", {"scale": torch.tensor(6.0, requires_grad=True), "reduction": "none"}, "refs self", False
+    ),
     "multi-similarity": Variant("multi_similarity", products=False),
     "multi-similarity-all": Variant("multi_similarity", {"epsilon": None}, "refs frozen-refs self", False),
     "contrastive": Variant("contrastive", {"margin": 1.4}),
@@ -36,6 +40,13 @@ def clustered(labels, centers, spread=1.5):
     return (centers[labels % len(centers)] + spread * torch.randn(len(labels), centers.shape[1])) / centers.shape[
         1
     ] ** 0.5
+
+
+def infonce_inputs(queries=19, keys=23, features=12, spread=3.0):
+    """The keys past the queries' are extra negatives."""
+    centers = torch.randn(max(keys, 1), features) * (12 / features) ** 0.25
+    counts = {"queries": queries, "keys": keys}
+    return {name: clustered(torch.arange(n), centers, spread).requires_grad_() for name, n in counts.items()}
 
 
 def pair_inputs(variant, dtype=torch.float32, batch=19, features=None, groups=5, refs=23):

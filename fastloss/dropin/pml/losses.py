@@ -20,6 +20,8 @@ from fastloss.dropin.pml.pairs import (
     ContrastiveLoss,
     MultiSimilarityLoss,
     NPairsLoss,
+    NTXentLoss,
+    SupConLoss,
     TripletMarginLoss,
 )
 
@@ -32,11 +34,13 @@ __all__ = [
     "LargeMarginSoftmaxLoss",
     "MultiSimilarityLoss",
     "NPairsLoss",
+    "NTXentLoss",
     "NormalizedSoftmaxLoss",
     "ProxyAnchorLoss",
     "ProxyNCALoss",
     "SphereFaceLoss",
     "SubCenterArcFaceLoss",
+    "SupConLoss",
     "TripletMarginLoss",
 ]
 

@@ -18,9 +18,10 @@ from fastloss.dropin.pml.mined import MiningRule
 from fastloss.formulas import pairs
 from fastloss.formulas.tracing import Pool
 from fastloss.losses.comparison import Pooled, Refs, Triplets, compare
-from fastloss.losses.pairs import circle_terms, multi_similarity_terms
+from fastloss.losses.pairs import circle_terms, multi_similarity_terms, npair_terms, supcon_terms
 
 _DISTANCES = (COSINE, *(Measure(name, normalize) for name in ("euclidean", "squared") for normalize in (True, False)))
+_SIMILARITIES = (COSINE, Measure("dot", False))
 
 
 class PairLoss(FusedLoss):
@@ -160,6 +161,44 @@ class CircleLoss(_FilteredLoss, original.CircleLoss):
         return self._filtered(circle_terms(x, self.m, self.gamma), rule)
 
 
+class NTXentLoss(PairLoss, original.NTXentLoss):
+    """pytorch-metric-learning's class, with its arguments. It runs as `fastloss.npair` does, at scale 1 / temperature.
+
+    Example:
+        >>> loss = fastloss.dropin.pml.losses.NTXentLoss(temperature=0.1)
+        >>> value = loss(torch.randn(8, 64), torch.arange(8) // 2)
+    """
+
+    _measures, _reductions, _positive = _SIMILARITIES, ("mean", "sum"), ("temperature",)
+
+    def _terms(self, x: Tensor, rule: MiningRule, measure: Measure) -> Pooled:
+        return npair_terms(x, 1 / self.temperature, measure.normalize)
+
+
+class SupConLoss(PairLoss, original.SupConLoss):
+    """pytorch-metric-learning's class, with its arguments. It runs as `fastloss.supcon` does, at scale 1 / temperature.
+
+    Example:
+        >>> loss = fastloss.dropin.pml.losses.SupConLoss()
+        >>> value = loss(torch.randn(8, 64), torch.arange(8) // 2)
+    """
+
+    _measures, _positive = _SIMILARITIES, ("temperature",)
+
+    def _terms(self, x: Tensor, rule: MiningRule, measure: Measure) -> Pooled:
+        terms = supcon_terms(x, 1 / self.temperature)
+        return terms._replace(normalize=measure.normalize, combine=pairs.supcon_active_anchor)
+
+    def _fused(
+        self, x: Tensor, labels: Tensor, rule: MiningRule, refs: Refs, measure: Measure, reduction: str
+    ) -> Tensor:
+        # Its formula counts the anchors above 0, so "mean" is the mean over those.
+        loss = super()._fused(x, labels, rule, refs, measure, "mean" if reduction == "mean_active" else "sum")
+        ids = labels if refs.labels is None else torch.cat([labels, cast(Tensor, refs.labels)])
+        has_negatives = (ids != ids[:1]).any()  # without any, that library gives 0
+        return loss * has_negatives / (max(x.shape[0], 1) if reduction == "mean" else 1)
+
+
 class NPairsLoss(FusedLoss, original.NPairsLoss):
     """pytorch-metric-learning's class, with its arguments. It runs `fastloss.npair` on each class's first two rows.
 
@@ -168,7 +207,7 @@ class NPairsLoss(FusedLoss, original.NPairsLoss):
         >>> value = loss(torch.randn(8, 64), torch.arange(8) // 2)
     """
 
-    _measures = (COSINE, Measure("dot", False))
+    _measures = _SIMILARITIES
     _counted: Tensor | int = 0
 
     @property
