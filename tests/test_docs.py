@@ -44,7 +44,7 @@ def test_readme(tmp_path):
 
 def test_first_examples_of_other_pages(tmp_path, capsys):
     given = {"x": torch.randn(12, 8, requires_grad=True), "labels": torch.arange(12) % 3, "fastloss": fastloss}
-    assert run_page("docs/pairs.md", tmp_path, **given)["loss"] > 0
+    assert run_page("docs/pairs.md", tmp_path, torch=torch, **given)["loss"] > 0
     batch = {"x": torch.randn(12, 512), "labels": given["labels"]}
     assert run_page("docs/optimizers.md", tmp_path, **given | batch)["optimizer"].state
     run_page("docs/dropin.md", tmp_path, slice(2), **given)
@@ -183,3 +183,14 @@ def test_a_new_pair_loss_takes_one_file(backend, new_losses):
     arguments = {"x": torch.randn(12, 5, requires_grad=True), "labels": torch.arange(12) % 4}
     dense = losses.GeneralizedLiftedStructureLoss()
     assert_matches(backend, "", arguments, dense=lambda x, labels: dense(x, labels), fused=new_losses["lifted"])
+
+
+def test_siglip_takes_one_file(backend, new_losses):
+    def dense(images, texts, scale, bias):
+        signs = 2 * torch.eye(len(images)) - 1
+        return -F.logsigmoid(signs * (scale * reference.cosines(images, texts) + bias)).sum() / len(images)
+
+    arguments = {"images": torch.randn(12, 5), "texts": torch.randn(12, 5)}
+    arguments |= {"scale": torch.tensor(10.0), "bias": torch.tensor(-10.0)}
+    arguments = {name: value.requires_grad_() for name, value in arguments.items()}
+    assert_matches(backend, "", arguments, dense=dense, fused=new_losses["siglip"])

@@ -11,7 +11,7 @@ import torch
 import fastloss
 
 MODULES = ["", ".nn", ".paired", ".optim", ".extend", ".metrics", ".distributed", ".dropin.insightface"]
-MODULES += [".dropin.pml.losses", ".dropin.pml.miners"]
+MODULES += [".dropin.pml.losses", ".dropin.pml.miners", ".dropin.sentence_transformers"]
 PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)
     for module in (import_module(f"fastloss{suffix}") for suffix in MODULES)

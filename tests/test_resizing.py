@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from fastloss import nn
 from fastloss.distributed import full_state_dict, load, save, shard_classes
-from fastloss.optim import SparseSGD
+from fastloss.optim import SparseAdamW, SparseSGD
 from support.wrappers import own_rows, world_mesh, wrapped
 
 OPTIMIZERS = {
@@ -74,6 +74,51 @@ def test_a_sampled_head_draws_its_new_classes():
     assert torch.equal(
         optimizer.state[head.weight]["momentum_buffer"][10:].any(1).nonzero()[:, 0] + 10, drawn[drawn >= 10]
     )
+
+
+FUSING = {"sgd": partial(SparseSGD, lr=0.1, momentum=0.9), "adamw": partial(SparseAdamW, lr=0.1, eps=0.1)}
+
+
+def resizing_when_fused(kind, build, place=lambda head: None):
+    """Beside the same optimizer unfused. A gradient that waits for its step is dropped by both."""
+    found = []
+    for fused in (True, False):
+        torch.manual_seed(0)
+        head = build(10, 8)
+        place(head)
+        optimizer = FUSING[kind](head.parameters(), fuse=[head.weight] if fused else [])
+        for method, argument in (("add_classes", 5), ("keep_classes", [14, *KEPT]), ("add_classes", 2)):
+            step(head, optimizer, [0, 3, head.num_classes - 1])
+            head(torch.ones(2, 8), [0, 1]).backward()
+            getattr(head, method)(argument, optimizer)
+        step(head, optimizer, [8, 0, 1])
+        assert (head.weight.grad is None) == fused
+        found.append((head.state_dict(), optimizer.state_dict()["state"]))
+    torch.testing.assert_close(*found, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", FUSING)
+@pytest.mark.parametrize(
+    "build",
+    [
+        partial(nn.ArcFace, sub_centers=2),
+        partial(nn.CosFace, sample_rate=0.6, sparse_grad=True),
+        partial(nn.Softmax, bias=True),
+        nn.SphereFace2,
+        nn.CurricularFace,
+    ],
+)
+def test_with_a_fused_optimizer(kind, build):
+    resizing_when_fused(kind, build)
+
+
+def shards_resize_when_fused():
+    resizing_when_fused("adamw", partial(nn.ArcFace, process_group=dist.group.WORLD))
+    resizing_when_fused("sgd", nn.ArcFace, partial(shard_classes, mesh=world_mesh()))
+
+
+def test_sharded_with_a_fused_optimizer(pools):
+    pools[3].run(shards_resize_when_fused)
 
 
 def lbfgs(head):
