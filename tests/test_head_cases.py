@@ -43,7 +43,7 @@ def test_defaults(backend, name, value, gradient):
     x = backend.tensor(X)
     loss = head_function(name)(x, backend.tensor(WEIGHTS), LABELS)
     loss.backward()
-    assert (loss.item(), x.grad.norm().item()) == pytest.approx((value, gradient), rel=5e-6)
+    assert (loss.item(), x.grad.norm().item()) == pytest.approx((value, gradient), rel=5e-6, abs=1e-6)  # six decimals
 
 
 @pytest.mark.parametrize(

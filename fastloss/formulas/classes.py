@@ -32,9 +32,13 @@ def curricular_target(c: Tensor, own_sin: Tensor, margin: Tensor, scale: Tensor)
 
 
 @formula
-def curricular_other(c: Tensor, own_cos: Tensor, own_sin: Tensor, margin: Tensor, t: Tensor, scale: Tensor) -> Tensor:
-    hard = c > own_cos * margin.cos() - own_sin * margin.sin()
-    return scale * torch.where(hard, c * (t + c), c)
+def curricular_other(
+    c: Tensor, own_cos: Tensor, own_sin: Tensor, margin: Tensor, t: Tensor, scale: Tensor
+) -> tuple[Tensor, Tensor]:
+    """scale c (t + c) for a hard class, and scale c for the rest. On CPU, arithmetic is faster than selecting."""
+    hard = (c > own_cos * margin.cos() - own_sin * margin.sin()).float() * scale
+    gain = (c + (t - 1)) * hard + scale
+    return gain * c, hard * c + gain
 
 
 @formula
@@ -42,18 +46,24 @@ def circle_target(c: Tensor, margin: Tensor, gamma: Tensor) -> Tensor:
     return -circle_positive(c, margin, gamma)
 
 
-def binary_logit(
-    c: Tensor, margin: Tensor | float, scale: Tensor | float, bias: Tensor | float, power: Tensor | float
-) -> Tensor:
-    """SphereFace2's. The floor keeps a rounded cosine below -1 out of the power."""
-    return scale * (2 * ((c + 1) / 2).clamp(min=1e-7) ** power - 1 + margin) + bias
+def _binary_term(c: Tensor, weight: Tensor, scale: Tensor, shift: Tensor, power: Tensor) -> tuple[Tensor, Tensor]:
+    """weight softplus(scale g + shift) with g = 2 ((c + 1) / 2)^power - 1, and its slope."""
+    base = (c * 0.5 + 0.5).clamp(min=1e-7)  # a rounded cosine may be below -1
+    lower_power = (base.log() * (power - 1)).exp()
+    logit = base * lower_power * (2 * scale) + (shift - scale)
+    return softplus(logit) * weight, lower_power * (weight * scale * power) * logit.sigmoid()
 
 
 @formula
-def binary_target(c: Tensor, margin: Tensor, scale: Tensor, bias: Tensor, power: Tensor, share: Tensor) -> Tensor:
-    return share / scale * softplus(-binary_logit(c, -margin, scale, bias, power))
+def binary_target(
+    c: Tensor, margin: Tensor, scale: Tensor, bias: Tensor, power: Tensor, share: Tensor
+) -> tuple[Tensor, Tensor]:
+    """SphereFace2's two terms."""
+    return _binary_term(c, weight=share / scale, scale=-scale, shift=scale * margin - bias, power=power)
 
 
 @formula
-def binary_other(c: Tensor, margin: Tensor, scale: Tensor, bias: Tensor, power: Tensor, share: Tensor) -> Tensor:
-    return (1 - share) / scale * softplus(binary_logit(c, margin, scale, bias, power))
+def binary_other(
+    c: Tensor, margin: Tensor, scale: Tensor, bias: Tensor, power: Tensor, share: Tensor
+) -> tuple[Tensor, Tensor]:
+    return _binary_term(c, weight=(1 - share) / scale, scale=scale, shift=scale * margin + bias, power=power)

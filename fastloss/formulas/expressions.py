@@ -4,6 +4,7 @@ The record is code in `xp`'s names, which both back ends run. Whatever else the 
 """
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any, NoReturn, TypeAlias
@@ -68,7 +69,11 @@ def _checked(value: object) -> Value:
 def as_number(value: object) -> Value:
     """A condition counts as 1 or 0."""
     value = _checked(value)
-    return _where(value, 1.0, 0.0) if isinstance(value, Expression) and value.is_mask else value
+    if not (isinstance(value, Expression) and value.is_mask):
+        return value
+    if " > " in value.code and isinstance(value.operands[0], Expression):  # on CPU, selecting is slow
+        return _record("xp.above({}, {})", *value.operands)
+    return _where(value, 1.0, 0.0)
 
 
 def as_expression(value: Value, beside: Expression) -> Expression:
@@ -252,8 +257,33 @@ def slopes_of(result: Value, inputs: Sequence[Expression]) -> list[Value]:
 def statements(tape: dict[str, Expression], results: Sequence[Value]) -> list[str]:
     """The code that returns these results, without the steps that none of them needs."""
     needed, lines = {*map(spelled, results)}, [f"return {', '.join(map(spelled, results))},"]
+    scratch = _scratch(tape)
     for step in reversed(tape.values()):
         if step.name in needed:
+            lines.append(_statement(step, spare=scratch - needed))
             needed.update(map(spelled, step.operands))
-            lines.append(f"{step.name} = {step.code}")
     return lines[::-1]
+
+
+def _scratch(tape: dict[str, Expression]) -> set[str]:
+    """The steps whose values are as large as the score, and that share their memory with no other."""
+    score, *steps = tape.values()
+    large, shared = {score.name}, {score.name}
+    for step in steps:
+        operands = {*map(spelled, step.operands)}
+        if operands & large and not step.code.startswith("xp.constant"):
+            large.add(step.name)
+        if step.code in operands:  # detached
+            shared |= {step.name, step.code}
+    return large - shared
+
+
+def _statement(step: Expression, spare: set[str]) -> str:
+    """Arithmetic overwrites an operand that nothing reads afterwards, which on CPU halves its time."""
+    if arithmetic := re.fullmatch(r"(\S+) ([-+*/]) (\S+)", step.code):
+        left, operator, right = arithmetic.groups()
+        if left not in spare and operator in "+*":
+            left, right = right, left
+        if left in spare:
+            return f"{step.name} = {left}; {step.name} {operator}= {right}"
+    return f"{step.name} = {step.code}"

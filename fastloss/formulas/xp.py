@@ -28,6 +28,8 @@ __all__ = [
     "zeros_like",
 ]
 
+_WORTH_MORE_PASSES = 2**13  # elements
+
 maximum = torch.clamp_min  # these two take a number as well as a tensor
 minimum = torch.clamp_max
 
@@ -38,7 +40,7 @@ def constant(value: float, like: Tensor) -> Tensor:
 
 def above(a: Tensor, b: Tensor | float) -> Tensor:
     """1.0 where a > b, else 0.0."""
-    return torch.gt(a, b, out=torch.empty_like(a))
+    return torch.gt(a, b, out=a.new_empty(0))
 
 
 def add_scaled(a: Tensor, b: Tensor, factor: Tensor | float) -> Tensor:
@@ -47,7 +49,12 @@ def add_scaled(a: Tensor, b: Tensor, factor: Tensor | float) -> Tensor:
 
 
 def softplus(z: Tensor) -> Tensor:
-    return torch.nn.functional.softplus(z, threshold=40)  # exact in float64 too
+    if not z.is_cpu or z.numel() < _WORTH_MORE_PASSES:
+        return torch.nn.functional.softplus(z, threshold=40)  # exact in float64 too
+    # PyTorch's log1p takes twenty times as long as its log. What the addition of 1 rounds away is added afterwards.
+    power = z.clamp(max=40).exp_()
+    whole = power + 1
+    return power.sub_(whole - 1).div_(whole).add_(whole.log_()).clamp_min_(z)
 
 
 def row_dot(a: Tensor, b: Tensor) -> Tensor:

@@ -13,7 +13,6 @@ from fastloss.core.checks import ANGLE, FINITE, FRACTION, POSITIVE, Checked, Lab
 from fastloss.core.head import HeadResult
 from fastloss.distributed.exchange import reduced
 from fastloss.distributed.shards import local
-from fastloss.formulas.classes import binary_logit
 from fastloss.losses import other_classes
 from fastloss.losses.reductions import target_cosines
 from fastloss.nn.head import ClassificationHead
@@ -158,9 +157,8 @@ class SphereFace2(ClassificationHead):
             return super()._reset(name)
         share = min(max(float(self.positive_weight), 0.01), 0.99)
         odds = share / (1 - share) / (self.num_classes * self.sample_rate)
-        self.bias.fill_(
-            math.log(odds) - binary_logit(torch.zeros((), device="cpu"), self.margin, self.scale, 0.0, self.power)
-        )
+        at_right_angles = 2 * 0.5**self.power - 1
+        self.bias.fill_(math.log(odds) - self.scale * (at_right_angles + self.margin))
 
     def _loss(self, call: Call, x: Tensor, labels: Labels, options: dict[str, Any]) -> HeadResult:
         return super()._loss(call, x, labels, {"bias": self.bias} | options)

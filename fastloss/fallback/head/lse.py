@@ -146,21 +146,28 @@ class OtherClasses:
         terms, *slopes = self._terms(tile, blank(cosines, 0.0))
         totals = None
         if plan.smooth:
-            slopes = [blank(slope + torch.zeros_like(terms), 0.0) for slope in slopes]
+            slopes = [blank(_whole(slope, like=terms), 0.0) for slope in slopes]
             totals = torch.stack([self._total(tile, values) for values in (blank(terms, 0.0), *slopes[1:])])
         if plan.summed:
-            offset, sums = terms.new_zeros(terms.shape[1]), blank(terms, 0.0).sum(0)
-            weights = terms.new_ones(()).expand_as(terms)
+            offset, sums, weights = terms.new_zeros(terms.shape[1]), blank(terms, 0.0).sum(0), None
         else:
             offset = blank(terms.mul_(LOG2_E), -math.inf).amax(0).clamp_(min=_LOWEST_OFFSET)
             weights = terms.sub_(offset).exp2_()
             sums = weights.sum(0)
-        sums += (tile.inverse_norms.sum() + self.batch.state.x_factor) * 0.0  # type: ignore[union-attr]  # a formula can hide a NaN
-        sums = torch.stack([sums, *(blank(weights * slope, 0.0).sum(0) for slope in slopes[1:])])
+        assert tile.inverse_norms is not None
+        sums += (tile.inverse_norms.sum() + self.batch.state.x_factor) * 0.0  # a formula can hide a NaN
+
+        def weighted(slope: Tensor | float, spare: Tensor | None = None) -> Tensor:
+            if weights is None:
+                return blank(_whole(slope, like=terms), 0.0)
+            return blank(torch.mul(weights, slope, out=spare), 0.0)
+
+        sums = torch.stack([sums, *(weighted(slope).sum(0) for slope in slopes[1:])])
         if plan.smooth:
+            assert weights is not None
             return Exponentials(_spread(weights, live), offset, sums, offset, totals, slopes=_spread(slopes[0], live))
 
-        values, values_offset = blank(torch.mul(weights, slopes[0], out=terms), 0.0), offset
+        values, values_offset = weighted(slopes[0], spare=terms), offset
         if self.tiling.backward == torch.float16:
             bits = values.abs().amax(0).clamp_(min=1e-20).log2_().ceil_() - FLOAT16_HEADROOM
             values, values_offset = values.mul_((-bits).exp2_()), offset + bits
@@ -171,17 +178,16 @@ class OtherClasses:
         plan, numbers = self.plan, self.kept.numbers.unbind()
         assert plan.formula is not None
         terms, *slopes = plan.fused(plan.formula)(cosines, numbers)
+        terms = own_copy(terms, cosines, *slopes)
         if plan.hard_formula is None:
-            return [own_copy(terms, cosines, *slopes), *slopes]
-        # A place in another tile, and padding, go to a spare row.
+            return [terms, *slopes]
         places = self.kept.hard - tile.span.start
-        places.masked_fill_((places < 0) | (places >= len(cosines)), len(cosines))
-        hard = plan.fused(plan.hard_formula)(cosines.gather(0, places.clamp(max=len(cosines) - 1)), numbers)
-        merged = [cosines.new_empty((len(cosines) + 1, cosines.shape[1])) for _ in hard]
-        for out, usual, own in zip(merged, (terms, *slopes), hard, strict=True):
-            out[:-1] = usual
-            out.scatter_(0, places, own + torch.zeros_like(places, dtype=out.dtype))
-        return [out[:-1] for out in merged]
+        inside, places = (places >= 0) & (places < len(cosines)), places.clamp(0, len(cosines) - 1)
+        hard = plan.fused(plan.hard_formula)(cosines.gather(0, places), numbers)
+        return [
+            usual.scatter_add_(0, places, (own - usual.gather(0, places)).where(inside, 0.0))
+            for usual, own in zip((terms, *(_filled(slope, like=cosines) for slope in slopes)), hard, strict=True)
+        ]
 
     def _blank(self, tile: ClassTile, values: Tensor, filler: float) -> Tensor:
         """Overwrite what stands for no term: padding, the targets and the ignored rows."""
@@ -228,6 +234,17 @@ def _nearest_centers(logits: Tensor, centers: int) -> tuple[Tensor, Tensor | Non
     for center in by_center.unbind(1):
         unclaimed -= center.eq_(largest).mul_(unclaimed)
     return largest, by_center
+
+
+def _filled(slope: Tensor | float, *, like: Tensor) -> Tensor:
+    """A formula may give one slope for each row, or one in all."""
+    filled = torch.empty_like(like)
+    filled[:] = slope
+    return filled
+
+
+def _whole(slope: Tensor | float, *, like: Tensor) -> Tensor:
+    return slope if isinstance(slope, Tensor) and slope.shape == like.shape else _filled(slope, like=like)
 
 
 def _spread(values: Tensor, live: Tensor | None) -> Tensor:
