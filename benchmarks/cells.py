@@ -3,6 +3,13 @@
 from typing import NamedTuple
 
 HEADS = ("softmax", "lsoftmax", "sphereface", "cosface", "arcface", "center", "proxy_nca", "proxy_anchor")
+# Heads that reshape the other classes, with the options that they need. Each is timed in turns with ArcFace.
+RESHAPING: dict[str, dict] = {
+    "curricularface": {"t": 0.3},
+    "circle_softmax": {},
+    "sphereface2": {"bias": 5.0},
+    "arcface inter-top-k": {"hard_k": 5, "hard_margin": 0.06},
+}
 TRIPLETS = tuple(f"triplet {mining}" for mining in ("all", "hard", "semihard", "batch_hard", "nearest_semihard"))
 PAIRS = ("contrastive", "npair", "multi_similarity", "circle", "supcon", *TRIPLETS)
 
@@ -28,7 +35,7 @@ class Cell(NamedTuple):
 
     @property
     def mining(self) -> str:
-        return self.loss.partition(" ")[2]
+        return "" if self.classes else self.loss.partition(" ")[2]
 
     @property
     def multiply_adds(self) -> int:
@@ -81,6 +88,11 @@ IN_BATCH_ON_GPU = [
 
 SUITES: dict[str, list[Cell]] = {
     "faces": [Cell("arcface", batch, 512, 85_742, dtype=dtype) for dtype in ("fp32", "bf16") for batch in (128, 512)],
+    "reshaping": [
+        Cell(loss, 512, 512, 85_742, dtype=dtype, without=("eager",))
+        for dtype in ("fp32", "bf16")
+        for loss in RESHAPING
+    ],
     "losses": [
         Cell(loss, **_sizes(loss), every_interface=loss in _COMPILED, without=("compiled",) * (loss not in _COMPILED))
         for loss in HEADS + PAIRS

@@ -9,10 +9,11 @@ from torch import Tensor
 
 import fastloss
 from benchmarks.baselines import heads, libraries, pairs
-from benchmarks.cells import Cell
+from benchmarks.cells import RESHAPING, Cell
 from fastloss.measure import Step
 
 OURS = ("function", "module", "drop-in")
+YARDSTICK = "arcface"  # fastloss's, beside a head that does more for each class
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _MODULES = {name.lower(): getattr(fastloss.nn, name) for name in fastloss.nn.__all__}
 
@@ -34,12 +35,16 @@ def calls(cell: Cell, device: torch.device) -> dict[str, Call]:
     torch.compiler.reset()
     with device:
         labels, x = _labels(cell, cell.batch), torch.randn(cell.batch, cell.features)
-        options: dict = {"mining": cell.mining} if cell.mining else {}
+        options: dict = {"mining": cell.mining} if cell.mining else dict(RESHAPING.get(cell.loss, {}))
         inputs: dict = {}
         if cell.classes:
             W = torch.randn(cell.classes, *[cell.sub_centers][: cell.sub_centers - 1], cell.features).mul_(0.01)
             arguments = (x, (W.T.contiguous().T if cell.transposed else W).requires_grad_(), labels)
-            plain = partial(getattr(heads, cell.function), *arguments)
+            if "bias" in options:  # it is learned
+                options["bias"] = torch.tensor(options["bias"], requires_grad=True)
+            plain = partial(
+                heads.inter_top_k if "hard_k" in options else getattr(heads, cell.function), *arguments, **options
+            )
         elif cell.loss == "infonce":
             keys, options = torch.randn_like(x).add_(x, alpha=0.3).requires_grad_(), {"symmetric": cell.symmetric}
             arguments, plain = (x, keys), partial(pairs.infonce, x, keys, **options)
@@ -53,6 +58,8 @@ def calls(cell: Cell, device: torch.device) -> dict[str, Call]:
     leaves = [x.requires_grad_(), *(tensor for tensor in arguments[1:] if tensor.is_floating_point())]
     function = getattr(fastloss, cell.function)
     found = {"function": (partial(function, *arguments, **options, **inputs), leaves), "eager": (plain, leaves)}
+    if cell.loss in RESHAPING:
+        found[YARDSTICK] = partial(fastloss.arcface, *arguments), leaves
     if cell.large:
         found["compiled"] = partial(_compiled(plain.func), *plain.args, **plain.keywords), leaves
     if (peer := libraries.sentence_transformers(cell)) is not None:

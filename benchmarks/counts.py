@@ -23,6 +23,7 @@ from torch import Tensor
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
 import fastloss
+from benchmarks.cells import RESHAPING
 from benchmarks.contenders import DTYPES
 from benchmarks.run import RESULTS, save, setting
 from support.builds import build_of, builds_in, compiled, warming_up
@@ -89,7 +90,10 @@ class Case(NamedTuple):
         W = torch.randn(self.classes, *[self.sub_centers] if self.sub_centers else [], self.features)
         W = (W.T.contiguous().T if self.transposed else W).requires_grad_()
         learned = {"scale": torch.full((), 64.0, requires_grad=True)} if self.learned_scale else {}
-        loss = partial(fastloss.arcface, x, W, labels % _SIZES[0], label_smoothing=self.label_smoothing, **learned)
+        options = dict(RESHAPING.get(self.loss, {"label_smoothing": self.label_smoothing}))
+        if "bias" in options:
+            learned["bias"] = torch.full((), options["bias"], requires_grad=True)
+        loss = partial(getattr(fastloss, self.loss.split()[0]), x, W, labels % _SIZES[0], **options | learned)
         return loss, [x, W, *learned.values()]
 
     @contextmanager
@@ -138,6 +142,7 @@ SUITES = {
         "label smoothing": Case(label_smoothing=0.1),
         "learned scale": Case(learned_scale=True),
     },
+    "counted_reshaping": {f"{loss}, C 85,742": Case(loss, classes=85_742) for loss in ("arcface", *RESHAPING)},
     "counted_pairs": {
         f"{loss}, B {batch:,}": Case(loss, batch, classes=0)
         for loss in ("contrastive", "triplet", "npair", "multi_similarity", "circle")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import fastloss
 from benchmarks import contenders, gpu_features, gpu_optimizers, gpu_timings, search, steps, witness
-from benchmarks.cells import IN_BATCH_ON_GPU, PAIRS, Cell
+from benchmarks.cells import IN_BATCH_ON_GPU, PAIRS, SUITES, Cell
 from fastloss import sampling
 from fastloss.kernels.gemm.loop import RUN
 from support import reference
@@ -171,7 +171,7 @@ def cases(toy: bool) -> dict[str, Case]:
     for training in map(sized, steps.ON_GPU):
         found[f"time step, {training.shape}"] = partial(gpu_timings.timed_step, training, device, rounds)
         found[f"compile step, {training.shape}"] = partial(gpu_timings.precompile_step, training, device)
-    found |= timings(IN_BATCH_ON_GPU)
+    found |= timings(IN_BATCH_ON_GPU + SUITES["reshaping"])
     for case in search.ON_GPU:
         small = case._replace(rows=150, queries=case.queries and 24) if toy else case
         found[f"time {small.function}, {small.shape}"] = partial(search.measured, small, device, rounds)

@@ -34,6 +34,9 @@ def _assert_near(found: list[Tensor], wanted: list[Tensor], dtype: torch.dtype =
 
 MODULES: dict[str, Callable[[], nn.Module]] = {
     "arcface": partial(fastloss.nn.ArcFace, 1000, _FEATURES, sample_rate=0.5),
+    "curricularface": partial(fastloss.nn.CurricularFace, 1000, _FEATURES),
+    "sphereface2": partial(fastloss.nn.SphereFace2, 1000, _FEATURES),
+    "inter-top-k": partial(fastloss.nn.ArcFace, 1000, _FEATURES, hard_k=5, hard_margin=0.06),
     "proxy_anchor": partial(fastloss.nn.ProxyAnchor, 100, _FEATURES),
     "circle": fastloss.nn.Circle,
     "memory bank": lambda: fastloss.nn.MemoryBank(fastloss.nn.Triplet(), 100),

@@ -23,7 +23,7 @@ def _summary(row: dict, ratio: float | None) -> str:
 def precompile(cell: Cell, device: torch.device) -> dict:
     """Fill the compilers' caches on disk."""
     calls = contenders.calls(cell, device)
-    for name in calls.keys() & {"function", "compiled"}:
+    for name in calls.keys() & {"function", "compiled", contenders.YARDSTICK}:
         contenders.step(cell, calls[name])()
     return {}
 

@@ -36,16 +36,25 @@ def setting(device: torch.device) -> dict:
     }
 
 
+def _mib(size: int | None) -> float | None:
+    return None if size is None else round(size / 2**20, 1)
+
+
 def timed(ways: dict[str, measure.Step], device: torch.device, rounds: int) -> dict:
     too_large = contenders.out_of_memory(ways)
     ways = {name: step for name, step in ways.items() if name not in too_large}
     times = measure.milliseconds(ways, device, rounds)
     peaks = {name: measure.peak_bytes(step, device) for name, step in ways.items()}
+    beside = {}
+    if (name := contenders.YARDSTICK) in times:
+        ratio = times["function"] / times[name]
+        beside = {"ms": float(f"{times.pop(name):.4g}"), "times": round(ratio, 2), "peak_mib": _mib(peaks.pop(name))}
     profiled = ways.keys() & {"function", "compiled"} if device.type == "cuda" else ()
     return {
         **({"kernels_ms": {name: kernel_times(ways[name]) for name in profiled}} if profiled else {}),
         "ms": {name: float(f"{value:.4g}") for name, value in times.items()},
-        "peak_mib": {name: None if peak is None else round(peak / 2**20, 1) for name, peak in peaks.items()},
+        "peak_mib": {name: _mib(peak) for name, peak in peaks.items()},
+        **({contenders.YARDSTICK: beside} if beside else {}),
     } | ({"out_of_memory": too_large} if too_large else {})
 
 
@@ -65,7 +74,9 @@ def fastest_peer(row: dict) -> tuple[str, float]:
 
 
 def listed(row: dict) -> str:
-    return "ms: " + "  ".join(f"{name} {value:g}" for name, value in row["ms"].items())
+    beside = row.get(contenders.YARDSTICK)
+    times = "  ".join(f"{name} {value:g}" for name, value in row["ms"].items())
+    return f"ms: {times}" + (f"; {beside['times']} times ArcFace's {beside['ms']:g}" if beside else "")
 
 
 def summary(row: dict) -> str:

@@ -12,7 +12,7 @@ from benchmarks.cells import Cell
 from support.compare import LIMITS, ROW_SLACK, SMALLEST_ROW, place, placed
 
 _BLOCK = 64  # rows: among a million single ones, rounding alone puts a few over any useful limit
-_MINED = ("triplet", "multi_similarity")
+_MINED = ("triplet", "multi_similarity", "arcface inter-top-k")
 _TIED_SHARE = 0.05  # of the rows. Among millions of near ties, float64 decides a few otherwise.
 
 
@@ -47,4 +47,4 @@ def check(results: Sequence[Tensor], exact: Sequence[Tensor], *, dtype: str, has
 
 
 def check_cell(cell: Cell, results: Sequence[Tensor], exact: Sequence[Tensor]) -> float:
-    return check(results, exact, dtype=cell.dtype, has_ties=cell.function in _MINED or cell.sub_centers > 1)
+    return check(results, exact, dtype=cell.dtype, has_ties=cell.loss.startswith(_MINED) or cell.sub_centers > 1)

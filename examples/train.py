@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -44,6 +45,10 @@ WITH_WEIGHTS = {
     "center": SoftmaxAndCenter,
     "cosface": fastloss.nn.CosFace,
     "arcface": fastloss.nn.ArcFace,
+    "inter_top_k": partial(fastloss.nn.ArcFace, hard_k=5, hard_margin=0.06),
+    "curricularface": fastloss.nn.CurricularFace,
+    "circle_softmax": fastloss.nn.CircleSoftmax,
+    "sphereface2": fastloss.nn.SphereFace2,
     "proxy_nca": fastloss.nn.ProxyNCA,
     "proxy_anchor": fastloss.nn.ProxyAnchor,
 }

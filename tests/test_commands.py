@@ -12,7 +12,7 @@ from PIL import Image
 
 from benchmarks import contenders, products, run, scale, search, steps
 from benchmarks.baselines import pairs
-from benchmarks.cells import HEADS, PAIRS, TRIPLETS, Cell
+from benchmarks.cells import HEADS, PAIRS, RESHAPING, TRIPLETS, Cell
 from examples import train
 from fastloss import sampling
 from support.compare import relative_error
@@ -68,7 +68,7 @@ def test_self_check():
 @pytest.mark.parametrize(
     "cell",
     [
-        *(Cell(loss, 12, 8, 30) for loss in HEADS),
+        *(Cell(loss, 12, 8, 30) for loss in (*HEADS, *RESHAPING)),
         *(Cell(loss, 40, 8, group=0) for loss in PAIRS),
         *(Cell(loss, 60, 8, group=pairs._MOST_BROADCAST + 4) for loss in TRIPLETS),
         Cell("arcface", 12, 8, 30, sub_centers=3),
@@ -81,14 +81,14 @@ def test_each_baseline_computes_the_same_loss(cell, monkeypatch):
     # Tracing would take a minute in all, so the compiled contenders only take their branches for the compiler.
     monkeypatch.setattr(contenders, "_compiled", patch("torch.compiler.is_compiling", lambda: True))
     monkeypatch.setattr(Cell, "large", True)
-    calls = contenders.calls(cell._replace(every_interface=True), CPU)
+    calls = contenders.calls(cell._replace(every_interface=cell.loss not in RESHAPING), CPU)
     if "sentence-transformers" in calls:
         reduction = {"all": "mean_active", "batch_hard": "none"}.get(cell.mining, "mean")
         function, leaves = calls["function"]
         calls["euclidean"] = lambda: function(distance="euclidean", reduction=reduction).mean(), leaves
     # The libraries have their own definitions, so each meets the call of fastloss that has them too.
     twins = {"pml": "drop-in", "drop-in": "pml", "sentence-transformers": "euclidean"}
-    for name in calls.keys() - {"function", "euclidean"}:
+    for name in calls.keys() - {"function", "euclidean", contenders.YARDSTICK}:
         twin = calls[twins.get(name, "function")]
         for leaf, same in zip(calls[name][1], twin[1], strict=True):
             leaf.data.copy_(same)
@@ -100,6 +100,9 @@ def test_a_benchmark_row():
     row = run.measured(Cell("cosface", 4, 8, 10, every_interface=True), CPU, rounds=1)
     assert row["ms"].keys() == row["peak_mib"].keys() == {"function", "module", "drop-in", "eager", "pml"}
     assert run.fastest_peer(row)[0] in ("eager", "pml")
+    beside = run.measured(Cell("sphereface2", 4, 8, 10), CPU, rounds=1)
+    assert beside["arcface"]["times"] == pytest.approx(beside["ms"]["function"] / beside["arcface"]["ms"], abs=0.01)
+    assert beside["ms"].keys() == {"function", "eager"}
     assert scale.measured(Cell("circle", 8, 4), 2**20, CPU)["limit_mib"] == 1
     assert products.milliseconds(lambda: torch.ones(2, 2) + 1, 1) == 0
     assert products.milliseconds(lambda: torch.ones(2, 2) @ torch.ones(2, 2), 1) > 0

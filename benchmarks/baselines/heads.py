@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastloss.plain import arcface, cosines, with_target
+from fastloss.plain import added_angle, arcface, cosines, with_target
 
 __all__ = ["arcface"]
 
@@ -40,6 +40,36 @@ def sphereface(x: Tensor, W: Tensor, labels: Tensor) -> Tensor:
 def cosface(x: Tensor, W: Tensor, labels: Tensor) -> Tensor:
     cos = cosines(x, W)
     return F.cross_entropy(with_target(64 * cos, labels, 64 * (_own(cos, labels) - 0.35)), labels)
+
+
+def curricularface(x: Tensor, W: Tensor, labels: Tensor, t: float) -> Tensor:
+    cos = cosines(x, W)
+    own = _own(cos, labels)
+    others = torch.where(cos > (own.detach().acos() + 0.5).cos(), cos * (t + cos), cos)
+    return F.cross_entropy(with_target(64 * others, labels, 64 * added_angle(own, 0.5)), labels)
+
+
+def circle_softmax(x: Tensor, W: Tensor, labels: Tensor) -> Tensor:
+    cos = cosines(x, W)
+    own = _own(cos, labels)
+    target = 256 * (1.25 - own.detach()).relu() * (own - 0.75)
+    return F.cross_entropy(with_target(256 * (cos.detach() + 0.25).relu() * (cos - 0.25), labels, target), labels)
+
+
+def sphereface2(x: Tensor, W: Tensor, labels: Tensor, bias: Tensor) -> Tensor:
+    cos = cosines(x, W)
+    target = 0.7 * F.softplus(-40 * ((_own(cos, labels) + 1) ** 3 / 4 - 1.4) - bias)
+    others = 0.3 * F.softplus(40 * ((cos + 1) ** 3 / 4 - 0.6) + bias)
+    return with_target(others, labels, target).sum() / (40 * len(x))
+
+
+def inter_top_k(x: Tensor, W: Tensor, labels: Tensor, hard_k: int, hard_margin: float) -> Tensor:
+    cos = cosines(x, W)
+    hard = cos.detach().scatter(1, labels[:, None], -2.0).topk(hard_k).indices
+    ids = torch.cat([labels[:, None], hard], 1)
+    chosen = cos.gather(1, ids).to(x.dtype)
+    changed = torch.cat([added_angle(chosen[:, :1], 0.5), (chosen[:, 1:].acos() - hard_margin).cos()], 1)
+    return F.cross_entropy(64 * cos.scatter(1, ids, changed.to(cos.dtype)), labels)
 
 
 def center(x: Tensor, W: Tensor, labels: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ def pml_pair(cell: Cell, losses: ModuleType, miners: ModuleType) -> tuple[torch.
     """A loss and its miner, from pytorch-metric-learning's modules or from the drop-ins."""
     if cell.sub_centers > 1:
         return losses.SubCenterArcFaceLoss(num_classes=cell.classes, embedding_size=cell.features), None
-    if cell.function in _PML_HEADS:
+    if cell.loss in _PML_HEADS:
         return getattr(losses, _PML_HEADS[cell.function])(cell.classes, cell.features), None
     # Its N-pair loss keeps one pair of each class, so it is a peer only in groups of two.
     other_job = cell.mining == "nearest_semihard" or (cell.function == "npair" and cell.group != 2)
