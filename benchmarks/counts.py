@@ -77,6 +77,9 @@ class Case(NamedTuple):
     def _call(self) -> tuple[Callable[[], Tensor], list[Tensor]]:
         """The loss, and what needs its gradient."""
         x, labels = torch.randn(self.batch, self.features, requires_grad=True), torch.arange(self.batch) // 4
+        if self.loss == "infonce":
+            keys = torch.randn_like(x, requires_grad=True)
+            return partial(fastloss.infonce, x, keys), [x, keys]
         if not self.classes:
             return partial(getattr(fastloss, self.loss), x, labels), [x]
         if self.one_class_in > 1:
@@ -147,6 +150,11 @@ SUITES = {
         f"{loss}, B {batch:,}": Case(loss, batch, classes=0)
         for loss in ("contrastive", "triplet", "npair", "multi_similarity", "circle")
         for batch in (1024, 16_384)
+    },
+    "counted_in_batch": {
+        f"{loss}, B {batch:,}": Case(loss, batch, classes=0, features=features)
+        for loss, features in (("infonce", 512), ("supcon", 128))
+        for batch in (4096, 32_768)
     },
 }
 

@@ -318,6 +318,15 @@ def test_weights_widen_and_never_narrow(name):
         assert torch.equal(loss.get_logits(x.to(given)), loss.get_logits(x.to(given).to(kept)))
 
 
+@pytest.mark.parametrize("name", HEADS)
+def test_in_float64_the_weights_and_logits_are_the_originals(name):
+    (x, labels), found = batch(), []
+    for library in (pml, REAL):
+        loss = build(library, name, {})[0]
+        found.append((loss(x.double(), labels), loss.get_logits(x.double()), *loss.parameters()))
+    torch.testing.assert_close(*found)
+
+
 def test_swap_measures_between_refs():
     x, labels = torch.tensor(X, dtype=torch.float64), torch.tensor(LABELS)
     loss = pml.losses.TripletMarginLoss(margin=0.3, swap=True)

@@ -22,6 +22,8 @@ LOSSES = {
     "annealed": lambda D, C: nn.LSoftmax(C, D, blend_start=100.0),
     "softmax": lambda D, C: nn.Softmax(C, D, bias=True, device="cpu"),
     "center": lambda D, C: nn.Center(C, D, alpha=0.5),
+    "curricular": lambda D, C: nn.CurricularFace(C, D),
+    "sphereface2": lambda D, C: nn.SphereFace2(C, D),
     "proxies": lambda D, C: nn.ProxyAnchor(C, D, margin=0.2),
     "bank": lambda D, C: nn.MemoryBank(nn.Circle(margin=0.2), 700, embedding_size=D),
     "learned": lambda D, C: nn.ArcFace(C, D, scale=torch.nn.Parameter(torch.tensor(30.0))),
@@ -79,7 +81,7 @@ def test_a_head_that_the_checkpoint_lacks_starts_as_usual(tmp_path, loss):
             model(*batch)
         return
     for name, value in model.head.state_dict().items():
-        if value.is_floating_point() and value.numel():
+        if value.is_floating_point() and value.numel() > 1:
             assert value.std().item() == pytest.approx(usual[name].std().item(), rel=0.15)
         elif name != "sampler_state":
             assert torch.equal(value, usual[name])

@@ -1,12 +1,14 @@
 """InfoNCE, what SupCon adds to the pair losses' tests, and the memory bank's keys."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
 
 import fastloss
 from fastloss import nn
@@ -176,6 +178,19 @@ def moco_together():
 def test_a_bank_of_keys_is_moco(pools):
     moco()
     pools[2].run(moco_together)
+
+
+@pytest.mark.parametrize("wrap", ["compiled", "checkpointed"])
+def test_a_bank_of_keys_when_wrapped(wrap):
+    torch.compiler.reset()
+    plain, bank = (nn.MemoryBank(nn.NPair(), 6) for _ in range(2))
+    call = {
+        "compiled": torch.compile(bank, fullgraph=True, backend="aot_eager"),
+        "checkpointed": partial(checkpoint, bank, use_reentrant=False),
+    }[wrap]
+    (first, keys), (second, later_keys) = (infonce_inputs(4, 4).values() for _ in range(2))
+    losses = [module(first, keys=keys) + module(second, keys=later_keys) for module in (call, plain)]
+    torch.testing.assert_close(*((loss, *torch.autograd.grad(loss, [first, second])) for loss in losses))
 
 
 def test_a_bank_of_labelled_keys():

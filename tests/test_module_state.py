@@ -24,11 +24,12 @@ each_size = pytest.mark.parametrize(
 STATEFUL = {
     "sampled": lambda B, D, C: nn.ArcFace(C, D, margin=0.2, sample_rate=0.3),
     "annealed": lambda B, D, C: nn.SphereFace(C, D, margin=4, blend_start=10.0, blend_decay=3.0),
+    "curricular": lambda B, D, C: nn.CurricularFace(C, D),
     "center": lambda B, D, C: nn.Center(C, D, alpha=0.5),
     "bank": lambda B, D, C: nn.MemoryBank(nn.Circle(gamma=8.0), 2 * B + 1, embedding_size=D),
     "cross-batch": lambda B, D, C: pml.losses.CrossBatchMemory(pml.losses.ContrastiveLoss(), D, 2 * B + 1),
 }
-NATIVE = ["sampled", "annealed", "center", "bank"]
+NATIVE = ["sampled", "annealed", "curricular", "center", "bank"]
 
 
 def batch(sizes=SMALL, device="cpu"):
@@ -145,10 +146,10 @@ def test_nested_checkpoints_with_options_that_move(outer, inner):
 
 
 @pytest.mark.parametrize("order", ["checkpoint(compile)", "compile(checkpoint)"])
-@pytest.mark.parametrize("name", STATEFUL)
-def test_compiled_recomputation_is_right_or_raises(name, order):
+@pytest.mark.parametrize(("name", "sizes"), [*((name, SMALL) for name in STATEFUL), ("sampled", LARGE)], ids=str)
+def test_compiled_recomputation_is_right_or_raises(name, sizes, order):
     torch.compiler.reset()
-    plain, inputs = STATEFUL[name](*SMALL), [batch(), batch()]
+    plain, inputs = STATEFUL[name](*sizes), [batch(sizes), batch(sizes)]
     module, compiled = copy.deepcopy(plain), partial(torch.compile, backend="aot_eager")
     if order == "checkpoint(compile)":
         call = partial(checkpoint, compiled(module), use_reentrant=False)
@@ -163,12 +164,15 @@ def test_compiled_recomputation_is_right_or_raises(name, order):
     torch.testing.assert_close(module.state_dict(), wanted[2])
 
 
-def test_a_new_float_margin_compiles_at_most_twice():
+@each_size
+def test_a_new_float_margin_compiles_at_most_twice(backend_name, sizes):
     torch.compiler.reset()
-    (x, labels), W, counter = batch(), torch.randn(9, 8), CompileCounterWithBackend("aot_eager")
+    counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(fastloss.arcface, fullgraph=True, backend=counter)
-    for margin in (0.1, 0.2, 0.3, 0.4, 0.45):
-        torch.testing.assert_close(compiled(x, W, labels, margin=margin), fastloss.arcface(x, W, labels, margin=margin))
+    with running_on(backend_name) as backend:
+        (x, labels), W = batch(sizes, backend.device), torch.randn(sizes[2], sizes[1], device=backend.device)
+        for margin in (0.1, 0.2, 0.3, 0.4):
+            torch.testing.assert_close(*(call(x, W, labels, margin=margin) for call in (compiled, fastloss.arcface)))
     assert counter.frame_count <= 2
 
 
@@ -234,7 +238,7 @@ def capturing():
 
 @pytest.mark.parametrize(
     "build",
-    [nn.Contrastive, nn.Triplet, nn.NPair, nn.MultiSimilarity, nn.Circle]
+    [nn.Contrastive, nn.Triplet, nn.NPair, nn.MultiSimilarity, nn.Circle, nn.SupCon]
     + [partial(module, 9, 8) for module in (nn.ProxyNCA, nn.ProxyAnchor, nn.ArcFace, nn.CosFace)],
 )
 def test_a_new_number_reaches_a_captured_graph(build):
