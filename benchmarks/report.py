@@ -131,7 +131,7 @@ def blocks() -> dict[str, str]:
         for name, suite in json.loads((RESULTS / f"{file}.json").read_text()).items()
     }
     rows = defaultdict(list, {name: suite["rows"] for name, suite in suites.items()})
-    found = {name: _cells(cells) for name, cells in rows.items() if name in SUITES}
+    found = {name: _cells(rows[name]) for name in SUITES}
     found["setting"] = _setting(suites["faces"])
     interfaces = [row for cells in rows.values() for row in cells if "module" in row.get("ms", ())]
     found["interfaces"] = table(
@@ -144,6 +144,19 @@ def blocks() -> dict[str, str]:
             [row["loss"], row["shape"], name, _ms(row, name), row["peak_mib"].get(name, "")]
             for row in rows["steps"]
             for name in row["ms"]
+        ),
+    )
+    found["search"] = table(
+        ["Call", "Shape", "ms", "Its products alone", "Times as long", "Peak MiB"],
+        (
+            [
+                row["loss"],
+                row["shape"],
+                *(_ms(row, name) for name in ("function", "products")),
+                f"{row['ms']['function'] / row['ms']['products']:.2f}",
+                row["peak_mib"]["function"],
+            ]
+            for row in rows["search"]
         ),
     )
     found["scale"] = table(
