@@ -33,6 +33,10 @@ HEADS = {
     "sampled": (nn.CosFace, {"sub_centers": 2, "label_smoothing": 0.1, "return_stats": True}, {"sample_rate": 0.4}),
     "sparse": (nn.LSoftmax, {}, {"sample_rate": 0.3, "sparse_grad": True}),
     "learned": (nn.MarginSoftmax, {"reduction": "none", "scale": torch.nn.Parameter(torch.tensor(9.0))}, {}),
+    "hard": (nn.ArcFace, {"hard_k": 9, "hard_margin": 0.1, "sub_centers": 2}, {"sample_rate": 0.6}),
+    "curricular": (nn.CurricularFace, {"label_smoothing": 0.1, "class_weight": torch.arange(CLASSES) / 9}, {}),
+    "circle": (nn.CircleSoftmax, {"gamma": torch.nn.Parameter(torch.tensor(20.0))}, {"sample_rate": 0.5}),
+    "binary": (nn.SphereFace2, {"return_stats": True}, {}),
 }
 
 
@@ -63,13 +67,18 @@ def head_equals_one_process(backend_name, name, sizes, wrapper):
         [whole(p.grad) for p in model.parameters()], [p.grad for p in backbone.parameters()], **close
     )
     for mine, full in zip(sharded.parameters(), head.parameters(), strict=True):
-        assert (whole(mine.grad) - (full.grad[block] if mine.dim() else full.grad)).norm() <= 1e-5 * full.grad.norm()
+        own = full.grad[block] if full.numel() > 1 else full.grad
+        assert (whole(mine.grad) - own).norm() <= 1e-5 * full.grad.norm()
+    if name == "curricular":
+        torch.testing.assert_close(sharded.t, head.t)
 
 
 @each_backend
 @pytest.mark.parametrize("name", HEADS)
 @pytest.mark.parametrize("sizes", [(4, 4), (5, 0, 2)])
 def test_head_equals_one_process(pools, backend_name, name, sizes):
+    if backend_name == "triton" and name in ("circle", "binary"):
+        pytest.skip("it adds nothing in the interpreter")
     pools[len(sizes)].run(head_equals_one_process, backend_name, name, sizes, "ddp")
 
 

@@ -101,6 +101,14 @@ def magface(x, W, labels):
     return margined(x, W, labels) + 35 * (1 / size + size / 12100).mean()
 
 
+def wespeaker(x, W, labels):
+    def others(c):
+        hard = (c - 2 * F.one_hot(labels)).topk(5).indices
+        return c.scatter(1, hard, (c.gather(1, hard).acos() - 0.045).cos())
+
+    return head(added(0.15, 1 - math.cos(0.15)), 32, others)(x, W, labels)
+
+
 HEADS = [
     ("insightface_arcface", {}, head(lambda c, angle, x: through((angle + 0.5).cos(), c))),
     ("insightface_cosface", {"threshold": 0.4}, head(lambda c, angle, x: c - 0.4, others=lambda c: c * (c <= 0.4))),
@@ -116,7 +124,7 @@ HEADS = [
     ("magface", {}, magface),
     ("elasticface", {}, head(lambda c, angle, x: (angle + 0.5 + 0.0125 * torch.randn(len(x))).cos())),
     ("speechbrain", {}, head(added(0.2, 0.2 * math.sin(0.2)), 30)),
-    ("wespeaker", {"margin": 0.15}, head(added(0.15, 1 - math.cos(0.15)), 32)),
+    ("wespeaker", {"margin": 0.15}, wespeaker),
 ]
 
 
@@ -136,6 +144,17 @@ def test_head_recipe(recipes, name, options, dense):
         torch.manual_seed(1)
         found.append(differentiate(function, arguments))
     torch.testing.assert_close(*found)
+
+
+def test_mixup_recipe(recipes):
+    (x, _, labels), head, share = faces().values(), fastloss.nn.Softmax(9, 6).double(), torch.rand(30).double()
+    soft_labels = torch.lerp(F.one_hot(labels.roll(1)).double(), F.one_hot(labels).double(), share[:, None])
+    values = recipes["mixed"](head, x, labels, labels.roll(1), share), F.cross_entropy(x @ head.weight.T, soft_labels)
+    torch.testing.assert_close(*((value, *torch.autograd.grad(value, [x, head.weight])) for value in values))
+
+
+def test_no_recipe_builds_the_matrix():
+    assert not re.findall(r"logits\(|fastloss\.similarity| @ ", (ROOT / "docs/recipes.md").read_text())
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ HEADS = {
     nn.CosFace: fastloss.cosface,
     nn.ArcFace: fastloss.arcface,
     nn.MarginSoftmax: fastloss.margin_softmax,
+    nn.CircleSoftmax: fastloss.circle_softmax,
     nn.Center: fastloss.center,
 }
 

@@ -39,7 +39,10 @@ def test_float64(name):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("name", ["arcface", "arcface-everything", "softmax-bias", "softmax-sampled", "margin-logits"])
+@pytest.mark.parametrize(
+    "name",
+    ["arcface", "arcface-everything", "softmax-bias", "softmax-sampled", "margin-logits", "arcface-hard-everything"],
+)
 def test_past_the_workspace_limit(backend, name, dtype):
     fastloss.set_workspace_limit(1)
     assert_matches(backend, HEADS[name].loss, head_inputs(HEADS[name], dtype, batch=21), dtype)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fastloss.core import checks
 from fastloss.core.head import Subset
-from fastloss.core.plans import COUNT, HAS_TARGET, TOTAL
+from fastloss.core.plans import COUNT, HAS_TARGET, OTHERS, TOTAL
 from fastloss.distributed.exchange import reduced
 
 
@@ -20,11 +20,13 @@ class ClassWeights(NamedTuple):
 
     def losses(self, rows: Tensor, cross_entropy: Tensor, target: Tensor | None, smoothing: float) -> Tensor:
         """From each row's plain cross-entropy, and with smoothing its target's logit."""
-        losses = self.own * cross_entropy
+        losses, counted = self.own * cross_entropy, rows[HAS_TARGET] > 0
         if target is not None:
-            spread = self.total * (cross_entropy + target) - self.own * target - self.largest * rows[TOTAL]
+            # Not cross_entropy + target, whose slopes in the target would cancel.
+            log_sum = torch.logaddexp(rows[OTHERS].where(counted, 0.0), target)
+            spread = losses + (self.total - self.own) * log_sum - self.largest * rows[TOTAL]
             losses = (1 - smoothing) * losses + smoothing * spread / rows[COUNT].detach().clamp(min=1.0)
-        return losses.where(rows[HAS_TARGET] > 0, 0.0)
+        return losses.where(counted, 0.0)
 
     def divisor(self, rows: Tensor) -> Tensor:
         total = self.own.where(rows[HAS_TARGET] > 0, 0.0).sum()

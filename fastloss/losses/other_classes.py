@@ -124,6 +124,7 @@ def circle_softmax(
         labels,
         target=circle_target,
         others=Pool(circle_negative, "logsumexp"),
+        steep=True,
         margin=margin,
         gamma=gamma,
         reduction=reduction,

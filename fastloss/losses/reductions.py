@@ -95,6 +95,7 @@ def class_loss(
     target: Formula,
     others: Pool,
     hardest: Hardest | None = None,
+    steep: bool = False,
     reduction: str = "mean",
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
@@ -115,6 +116,8 @@ def class_loss(
         target: The term of each row's own class.
         others: The term of each other class, and how those are pooled.
         hardest: Another formula for each row's most similar other classes.
+        steep: Say so if a term's slope in the cosine can pass about 100. The kernels then multiply in float16 in
+            place of bfloat16, whose rounding would show.
         reduction, ignore_index, return_stats, classes: As in `fastloss.arcface`.
         label_smoothing, class_weight: The same, for a cross-entropy only.
         **numbers: The formulas' numbers. Each is a float, a 0-d tensor or a [B] tensor. Tensors get gradients.
@@ -131,11 +134,12 @@ def class_loss(
     terms = _checked_terms(others, hardest, target, numbers, x)
     if others.reduction == "sum" and (label_smoothing or class_weight is not None):
         raise ValueError("label_smoothing and class_weight need a cross-entropy, so others must be a log-sum-exp")
+    objective = objectives.summed if others.reduction == "sum" else objectives.cross_entropy
     return classify(
         x,
         W,
         labels,
-        Head(1.0, terms=terms, objective=objectives.summed if others.reduction == "sum" else objectives.cross_entropy),
+        Head(1.0, objective=objective, terms=terms, steep=checks.flag("steep", steep)),
         reduction=reduction,
         ignore_index=ignore_index,
         label_smoothing=label_smoothing,

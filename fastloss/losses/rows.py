@@ -58,14 +58,18 @@ class Head(NamedTuple):
     filter_above: float = math.inf
     objective: Callable = cross_entropy
     terms: Terms | None = None
+    steep: bool = False  # its logits would magnify the rounding of bfloat16 too much
 
 
 def plan_head(
     x: Tensor, weight: Tensor, head: Head, subset: Subset, *, ignore_index: int, smooth: bool, stats: bool, matrix: bool
 ) -> HeadPlan:
     product = product_dtype(x, weight)
+    backend = settings.backend_for(x, product)
+    if head.steep and backend == "triton" and product == torch.bfloat16:
+        product = torch.float16  # as fast, with three more bits; the other back end has those already
     plan = HeadPlan(
-        backend=settings.backend_for(x, product),
+        backend=backend,
         product=product,
         workspace=settings.workspace_limit(weight),
         normalize_x=head.scale is not None,

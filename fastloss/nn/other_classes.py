@@ -76,7 +76,8 @@ class CurricularFace(ClassificationHead):
         t, classes = call.read(self.t), options.get("classes")
         own = target_cosines(x, local(self.weight), labels, ignore_index=options["ignore_index"], classes=classes)
         sums = torch.stack([own.cos, own.counted.to(own.cos.dtype)]).sum(1)
-        if dist.is_initialized() and self._group() is None:  # a sharded head has the whole batch already
+        # A sharded head has the whole batch already.
+        if self._group() is None and dist.is_initialized() and dist.get_world_size() > 1:
             sums = _over_all_ranks(sums)
         total, count = sums
         moved = t + _RATE * (total / count - t)
@@ -141,6 +142,7 @@ class SphereFace2(ClassificationHead):
 
     function = other_classes.sphereface2
     live_options = {"margin": FINITE, "scale": POSITIVE, "positive_weight": FRACTION, "power": POSITIVE}
+    by_class = ("weight",)
     takes_sub_centers = True
 
     def __init__(self, num_classes: int, embedding_size: int, **options: Any) -> None:
@@ -148,17 +150,14 @@ class SphereFace2(ClassificationHead):
         self.bias = nn.Parameter(self.weight.new_empty(1))
         self._reset("bias")
 
-    def class_parameters(self) -> dict[str, nn.Parameter]:
-        return {"weight": super().class_parameters()["weight"]}
-
     @torch.no_grad()
     def _reset(self, name: str) -> None:
         if name != "bias":
             return super()._reset(name)
         share = min(max(float(self.positive_weight), 0.01), 0.99)
-        odds = share / (1 - share) / (self.num_classes * self.sample_rate)
+        each = min(share / (1 - share) / max(self.num_classes * self.sample_rate - 1, 1), 0.5)  # other class's sigmoid
         at_right_angles = 2 * 0.5**self.power - 1
-        self.bias.fill_(math.log(odds) - self.scale * (at_right_angles + self.margin))
+        self.bias.fill_(math.log(each / (1 - each)) - self.scale * (at_right_angles + self.margin))
 
     def _loss(self, call: Call, x: Tensor, labels: Labels, options: dict[str, Any]) -> HeadResult:
         return super()._loss(call, x, labels, {"bias": self.bias} | options)

@@ -1,7 +1,7 @@
 """The base of every module that holds one vector for each class."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,7 @@ class WeightedLoss(LossModule, Resettable):
 
     weight: nn.Parameter
     sparse_grad = False
+    by_class: ClassVar[tuple[str, ...]] = ("weight", "bias")
 
     def __init__(self, leading: tuple[int, ...], embedding_size: int, options: dict[str, Any]) -> None:
         """Takes `device` and `dtype` from the options, as `nn.Linear` does, and sets the rest."""
@@ -41,7 +42,7 @@ class WeightedLoss(LossModule, Resettable):
 
     def class_parameters(self) -> dict[str, nn.Parameter]:
         """Those with a row for each class."""
-        return {name: p for name in ("weight", "bias") if (p := _compat.own_parameters(self).get(name)) is not None}
+        return {name: p for name in self.by_class if (p := _compat.own_parameters(self).get(name)) is not None}
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         if name == "weight":
