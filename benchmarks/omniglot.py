@@ -49,9 +49,9 @@ def one_shot_error(network: torch.nn.Module, folder: Path) -> float:
     return torch.cat(wrong).float().mean().item()
 
 
-def with_each_loss(folder: Path) -> Iterator[dict]:
+def with_each_loss(folder: Path, names: list[str]) -> Iterator[dict]:
     images, labels = training_set(folder)
-    for name in train.LOSSES:
+    for name in names:
         torch.manual_seed(0)
         network, steps = train.make_network(), 900 if name == "proxy_anchor" else 300
         list(train.fit(network, train.make_loss(name, int(labels.max()) + 1), images, labels, steps))
@@ -98,16 +98,19 @@ def with_arcface(folder: Path, *, backend: str, dtype: str, fuse: bool, steps: i
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, metavar="DIR")
+    parser.add_argument("--losses", nargs="+", choices=train.LOSSES, default=train.LOSSES, help="the rest are kept")
     parser.add_argument("--backend", choices=("torch", "triton"))
     parser.add_argument("--dtype", choices=DTYPES, default="bf16", help="with --backend: of autocast")
     parser.add_argument("--fuse", action="store_true", help="with --backend: fuse the optimizer into the head")
     parser.add_argument("--steps", type=int, help="with --backend: try this many, and save nothing")
     options, path = parser.parse_args(), RESULTS / "training.json"
     if options.backend is None:
-        suite, rows = "omniglot", []
-        for row in with_each_loss(options.folder):
+        suite = "omniglot"
+        by_loss = {row["loss"]: row for row in json.loads(path.read_text())[suite]["rows"]}
+        for row in with_each_loss(options.folder, options.losses):
             print(row, flush=True)
-            rows.append(row)
+            by_loss[row["loss"]] = row
+        rows = [by_loss[name] for name in train.LOSSES if name in by_loss]
     else:
         row = with_arcface(
             options.folder, backend=options.backend, dtype=options.dtype, fuse=options.fuse, steps=options.steps or 300

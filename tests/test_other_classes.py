@@ -161,14 +161,6 @@ def test_t_moves_before_each_training_loss_and_resumes(wrap):
     assert resumed.t.item() == pytest.approx(t, rel=1e-5)
 
 
-@pytest.mark.parametrize(("classes", "rate"), [(100, 1.0), (20_000, 0.1)])
-def test_the_first_bias_is_balanced(classes, rate):
-    head = nn.SphereFace2(classes, 8, sample_rate=rate)
-    head.weight.data[:, 0] = 0
-    head(torch.eye(8)[:1], [0]).backward()
-    assert head.bias.grad.abs() < 0.02 * head.positive_weight / head.scale
-
-
 @each_module
 def test_options_change_without_compiling_again(name):
     torch.compiler.reset()

@@ -1,6 +1,5 @@
 """The heads that reshape the other classes, as modules. Their options are those of the functions."""
 
-import math
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -123,8 +122,7 @@ class SphereFace2(ClassificationHead):
     """SphereFace2 (Wen et al., ICLR 2022), as a head that holds its class weights and its bias.
 
     A binary classifier for each class, over scale * (g +- margin) + bias, with g = 2 ((c + 1) / 2)^power - 1 for the
-    cosine c. `bias` is one learned number, of shape [1]. It starts where the target and the other classes, at
-    cosine 0, pull it about equally. `head.logits(x)` gives scale * c.
+    cosine c. `bias` is one learned number, of shape [1]. It starts at 0. `head.logits(x)` gives scale * c.
     The call is `head(x, labels)`, with [B, D] embeddings and [B] classes.
 
     Args:
@@ -147,17 +145,13 @@ class SphereFace2(ClassificationHead):
 
     def __init__(self, num_classes: int, embedding_size: int, **options: Any) -> None:
         super().__init__(num_classes, embedding_size, **options)
-        self.bias = nn.Parameter(self.weight.new_empty(1))
-        self._reset("bias")
+        self.bias = nn.Parameter(self.weight.new_zeros(1))
 
-    @torch.no_grad()
     def _reset(self, name: str) -> None:
-        if name != "bias":
-            return super()._reset(name)
-        share = min(max(float(self.positive_weight), 0.01), 0.99)
-        each = min(share / (1 - share) / max(self.num_classes * self.sample_rate - 1, 1), 0.5)  # other class's sigmoid
-        at_right_angles = 2 * 0.5**self.power - 1
-        self.bias.fill_(math.log(each / (1 - each)) - self.scale * (at_right_angles + self.margin))
+        if name == "bias":
+            nn.init.zeros_(self.bias)
+        else:
+            super()._reset(name)
 
     def _loss(self, call: Call, x: Tensor, labels: Labels, options: dict[str, Any]) -> HeadResult:
         return super()._loss(call, x, labels, {"bias": self.bias} | options)
