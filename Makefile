@@ -17,7 +17,7 @@ test: .venv/ready
 
 # Every architecture, on the newest PyTorch and on the oldest that is supported.
 test-all: .venv/ready .venv-oldest/ready
-	.venv/bin/python $(PYTEST) --architectures 80,89,90,100,120 --widths 128,512 --every-dtype
+	.venv/bin/python $(PYTEST) --architectures 80,89,90,100,120 --widths 128,512 --exhaustive
 	.venv-oldest/bin/python $(PYTEST)
 
 lint: .venv/ready

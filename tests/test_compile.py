@@ -20,9 +20,11 @@ def pytest_generate_tests(metafunc):
     if "call" in metafunc.fixturenames:
         option = metafunc.config.getoption
         calls = every_call([int(width) for width in option("widths").split(",")])
-        fewer = calls if option("every_dtype") else one_dtype_each(calls)
         architectures = [int(architecture) for architecture in option("architectures").split(",")]
-        cases = [(a, call) for call in calls for a in architectures if a == 90 or call in fewer]
+        fewer = one_dtype_each(calls)
+        fewest = [call for place, call in enumerate(fewer) if place % 5 == 0 or call.name in PLAIN]
+        chosen = {a: calls if option("exhaustive") else fewer if a == 90 else fewest for a in architectures}
+        cases = [(a, call) for call in calls for a in architectures if call in chosen[a]]
         metafunc.parametrize(("architecture", "call"), cases, ids=str)
 
 

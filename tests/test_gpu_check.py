@@ -33,7 +33,7 @@ def toy(tmp_path):
     ("mode", "sample"), [([], "values margin-logits-fp16|bad label arc|time arcface.*bf16"), (["--tune"], "wide")]
 )
 def test_it_runs_kernels(toy, mode, sample, request):
-    status, cases = toy(*mode, *([] if request.config.getoption("every_dtype") else ["--only", sample]))
+    status, cases = toy(*mode, *([] if request.config.getoption("exhaustive") else ["--only", sample]))
     assert not status, [case for case in cases.values() if not case["ok"]]
     assert all(case["emulated_launches"] for case in cases.values())
     assert any(len(case.get("ms", ())) > 1 for case in cases.values())

@@ -8,6 +8,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+import torch
 
 ROOT = Path(__file__).parent.parent
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
@@ -57,7 +58,8 @@ def install_and_run(requirement, tmp_path, prelude="", **environment):
 def test_wheel_with_every_tool(source, tmp_path):
     subprocess.run([*PIP, "wheel", *OFFLINE, "-w", tmp_path, source], env=BASE, check=True)
     output = install_and_run(next(tmp_path.glob("*.whl")), tmp_path)
-    assert f"built for {'CPU and CUDA' if shutil.which('nvcc') else 'CPU'}\n" in output
+    with_cuda = "built for CPU and CUDA\n" if torch.cuda.is_available() else "its GPU code cannot run here\n"
+    assert (with_cuda if shutil.which("nvcc") else "built for CPU\n") in output
 
 
 def test_source_archive_with_only_a_compiler(source, tmp_path):

@@ -29,8 +29,8 @@ def on_huge_pages(empty: Tensor) -> Tensor:
 
 
 def suits_onednn(a: Tensor, b: Tensor) -> bool:
-    """In float32 its product is up to twice as fast as `mm` on AMD processors, unless a side is very short."""
-    return _ONEDNN and a.is_cpu and a.dtype == torch.float32 and min(a.shape) >= 8 and b.numel() > 0
+    """In float32 its product is up to twice as fast as `mm` on AMD processors, unless it is very small."""
+    return _ONEDNN and a.is_cpu and a.dtype == torch.float32 and min(a.shape) >= 8 and b.numel() >= 256
 
 
 def onednn_product(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
