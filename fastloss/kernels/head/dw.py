@@ -43,6 +43,17 @@ def _without_radial(
     return gradient - xp.row_dot(gradient, unit) * (1.0 / (size * size)) * unit
 
 
+@triton.jit
+def gradient_groups(
+    sums: tl.tensor, factor: tl.tensor, shift: tl.tensor, features: tl.tensor, D: tl.constexpr
+) -> tl.tuple:
+    """A block of the product as dW before the Jacobian, in groups of rows."""
+    sums *= tl.load(factor)
+    if shift is not None:
+        sums += tl.load(shift + features, features < D, 0.0)
+    return row_groups(sums, GROUPS)
+
+
 @triton.jit(do_not_specialize=["batch", "count"])
 def dw_kernel(
     left: tl.tuple,
@@ -67,13 +78,11 @@ def dw_kernel(
     for offset in tl.range(0, SPAN, GEMM.columns, disable_licm=True):
         start = span * SPAN + offset
         window = Window(row=row, column=start, rows=count, columns=D, depth=batch, right_offset=0)
-        groups = row_groups(product(left, right, window, 0, batch, GEMM), GROUPS)
         features = start + tl.arange(0, GEMM.columns)[None, :]
+        groups = gradient_groups(product(left, right, window, 0, batch, GEMM), factor, shift, features, D)
         for group in tl.static_range(GROUPS):
             rows = row + group * GROUP + tl.arange(0, GROUP)[:, None]
-            gradient = groups[group] * tl.load(factor)
-            if shift is not None:
-                gradient += tl.load(shift + features, features < D, 0.0)
+            gradient = groups[group]
             inverse = tl.load(inverse_norms + rows, rows < count, 0.0)
             if units.data is not None:
                 if D <= GEMM.columns:

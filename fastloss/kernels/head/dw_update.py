@@ -1,7 +1,7 @@
 """G.T @ x with the optimizer's update as its epilogue, so that the weights' gradient never reaches memory.
 
 The Jacobian needs whole rows, and takes them from the weights that the update loads anyway. Where one block cannot span
-a row, the gradient goes through a small buffer instead, a piece at a time.
+a row, or the update would not fit its registers, the gradient goes through a small buffer instead, a piece at a time.
 """
 
 import torch
@@ -15,10 +15,10 @@ from fastloss.kernels.common import xp
 from fastloss.kernels.common.arguments import ceil_div
 from fastloss.kernels.common.rows import tangent
 from fastloss.kernels.common.scatter import SummedRows, load_summed
-from fastloss.kernels.gemm.loop import Window, gemm_arguments, product, row_groups
+from fastloss.kernels.gemm.loop import Window, gemm_arguments, product
 from fastloss.kernels.gemm.partials import partials_budget
 from fastloss.kernels.head.buffers import CHUNK_MULTIPLE
-from fastloss.kernels.head.dw import GROUPS, dw_tile, multiply_dw, sums_in_runs
+from fastloss.kernels.head.dw import GROUPS, dw_tile, gradient_groups, multiply_dw, sums_in_runs
 from fastloss.kernels.head.gradient import WeightedX
 from fastloss.kernels.head.update import (
     Stepped,
@@ -30,6 +30,8 @@ from fastloss.kernels.head.update import (
     update_rows,
 )
 from fastloss.kernels.head.weights import Chunk
+
+_MOST_TENSORS = 3  # the weight and its state
 
 
 @triton.jit(do_not_specialize=["batch", "count"])
@@ -53,17 +55,16 @@ def dw_update_kernel(
     spans = tl.cdiv(D, GEMM.columns)
     row, column = tl.program_id(0) // spans * GEMM.rows, tl.program_id(0) % spans * GEMM.columns
     window = Window(row=row, column=column, rows=count, columns=D, depth=batch, right_offset=0)
-    groups = row_groups(product(left, right, window, 0, batch, GEMM), GROUPS)
-    features, by = column + tl.arange(0, GEMM.columns)[None, :], read_coefficients(stepped.coefficients)
+    features = column + tl.arange(0, GEMM.columns)[None, :]
+    groups = gradient_groups(product(left, right, window, 0, batch, GEMM), factor, shift, features, D)
+    by = read_coefficients(stepped.coefficients)
     for group in tl.static_range(GROUPS):
         rows = row + group * GROUP + tl.arange(0, GROUP)[:, None]
         place = place_of(stepped, rows, features, rows < count, CENTERS)
         before = load_rows(stepped, place, D)
         inverse = tl.load(inverse_norms + rows, place.inside, 0.0)
         own = load_summed(targets, rows, features, place.inside, D)
-        gradient = groups[group] * tl.load(factor)
-        if shift is not None:
-            gradient += tl.load(shift + features, features < D, 0.0)
+        gradient = groups[group]
         if NORMALIZE:
             unit = before[0] * inverse
             gradient = tangent(gradient, unit, xp.row_dot(gradient, unit), inverse)
@@ -78,7 +79,8 @@ def update_chunk(
     weight, in_runs = update.tensors[0], sums_in_runs(weighted)
     centers, features = sub_centers(weight), weight.shape[-1]
     tile = dw_tile(weight, features, whole_rows=plan.normalize_weight, in_runs=in_runs)
-    if plan.normalize_weight and features > tile.columns:
+    has_registers = weight.stride(-1) == 1 and len(update.tensors) <= _MOST_TENSORS
+    if not has_registers or (plan.normalize_weight and features > tile.columns):
         return _update_in_pieces(plan, update, chunk, gradient=gradient, weighted=weighted, targets=targets)
     dw_update_kernel[(ceil_div(chunk.count * centers, tile.rows) * ceil_div(features, tile.columns),)](
         factor=weighted.factor,
@@ -108,6 +110,6 @@ def _update_in_pieces(
     for start, operand in zip(range(0, chunk.count, size), gradient.split(size * centers, dim=1), strict=True):
         piece = chunk.part(start, size)
         dw = buffer[: piece.count]
-        multiply_dw(operand, weighted, piece, dw, normalize=True, classes=None)
+        multiply_dw(operand, weighted, piece, dw, normalize=plan.normalize_weight, classes=None)
         own = targets._replace(entries=piece.rows_of(targets.entries, centers))
         update_rows(_of_chunk(update, piece), dw, rows=piece.classes, targets=own)

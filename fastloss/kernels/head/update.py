@@ -116,7 +116,9 @@ def update_kernel(
 def update_rows(update: RowUpdate, gradient: Tensor, *, rows: Tensor | None, targets: SummedRows | None = None) -> None:
     """The gradient holds these rows of the weight, which are distinct or -1, or else its rows in order."""
     check_runnable(gradient)
-    shape, centers = row_block(gradient.shape[-1], 2048), sub_centers(gradient)
+    # Weights stored [D, C] need more rows at a time, to be read in runs.
+    shape = row_block(gradient.shape[-1], 2048 if update.tensors[0].stride(-1) == 1 else 4096)
+    centers = sub_centers(gradient)
     update_kernel[shape.grid(len(gradient) * centers)](
         gradient=as_weights(gradient),
         targets=targets,
