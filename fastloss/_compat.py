@@ -81,7 +81,8 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
 def will_accumulate(node: Any) -> bool:
     """Whether the running backward pass adds to a leaf's `grad` at this node, as `torch.autograd.grad` does not."""
     try:
-        return isinstance(node, torch._C._functions.AccumulateGrad) and torch._C._will_engine_execute_node(node)
+        accumulates = isinstance(node, torch._C._functions.AccumulateGrad)
+        return accumulates and torch._C._will_engine_execute_node(node)
     except RuntimeError:  # `torch.autograd.grad` wants this leaf's gradient returned
         return False
 

@@ -75,7 +75,9 @@ def _set_grad(parameter: Tensor, value: Tensor | None) -> None:
 def _get_grad(parameter: Tensor) -> Tensor | None:
     gradient: Gradient = vars(parameter)[_KEY]
     frame = None if torch.compiler.is_compiling() else next(callers.named(_READERS), None)
-    reader = frame and frame.f_code.co_qualname
+    if frame is None:
+        return accumulated(parameter)
+    reader = frame.f_code.co_qualname
     if reader in _ZEROING:
         gradient.discard()
     elif reader in _compat.UNSCALING_CALLS and gradient.settle():
@@ -94,4 +96,5 @@ def _beside(parameter: Any, values: Tensor) -> Tensor:
     """GradScaler takes a group's gradients in one operation, which cannot mix DTensors with plain tensors."""
     if not checks.is_dtensor(parameter):
         return values
-    return type(parameter).__bases__[0].from_local(values, parameter.device_mesh, parameter.placements)
+    dtensor: Any = type(parameter).__bases__[0]
+    return dtensor.from_local(values, parameter.device_mesh, parameter.placements)

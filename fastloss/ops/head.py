@@ -29,7 +29,8 @@ def _row_gradients(ctx: Any, saved: tuple[Tensor, ...], d_rows: Tensor | None, d
     (x, weight, bias, classes, *rest), plan, needs = saved, ctx.plan, ctx.needs_input_grad
     if not any(needs[:4]) or (d_matrix if plan.matrix else d_rows) is None:
         return None, None, None, None
-    if plan.need_weight and not plan.matrix and not torch.compiler.is_compiling() and DeferredGradient.any_exists:
+    may_defer = plan.need_weight and not plan.matrix and not torch.compiler.is_compiling()
+    if may_defer and d_rows is not None and DeferredGradient.any_exists:
         layout = Layout(weight.shape, ctx.weight_strides)
         if deferred := taker(ctx.next_functions[1][0], layout):
             deferred.add(Work(plan, x=x, bias=bias, classes=classes, d_rows=d_rows, saved=tuple(rest)), layout)

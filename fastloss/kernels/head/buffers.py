@@ -32,7 +32,7 @@ class Inputs(NamedTuple):
     weight: Tensor  # [C, D] or [C, K, D]
     bias: Tensor | None
     classes: Tensor | None  # the rows in use, ascending, then -1 as padding
-    count: int  # of the classes in use
+    count: int  # type: ignore[assignment]  # of the classes in use
     centers: int
 
     @classmethod

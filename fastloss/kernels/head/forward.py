@@ -77,8 +77,9 @@ def head_forward(
     if operands is None:
         chunks = prepared_chunks(plan, inputs, precision)
     else:
-        chunks = [Chunk(0, inputs.count, inputs.classes, operands)]
-        prepare_weights(plan, inputs, chunks[0])
+        whole = Chunk(0, inputs.count, inputs.classes, operands)
+        prepare_weights(plan, inputs, whole)
+        chunks = iter([whole])
     tile_columns, unscaled = buffers.lse_tile(plan, x, inputs.centers, precision).columns, []
     for chunk in chunks:
         if plan.matrix:

@@ -79,7 +79,8 @@ def load_rows(stepped: Stepped, place: Place, D: tl.constexpr) -> tl.tuple:
     values = ()
     for number in tl.static_range(len(stepped.tensors)):
         pointers = weight_at(stepped.tensors[number], place.classes, place.centers, place.features)
-        values = values + (tl.load(pointers, place.inside & (place.features < D), 0.0).to(tl.float32),)  # noqa: RUF005
+        loaded = tl.load(pointers, place.inside & (place.features < D), 0.0).to(tl.float32)
+        values = values + (loaded,)  # type: ignore[assignment]  # noqa: RUF005
     return values
 
 

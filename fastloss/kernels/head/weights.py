@@ -96,7 +96,7 @@ def weights_kernel(
 
 class Chunk(NamedTuple):
     first: int  # its place in the list of classes in use
-    count: int
+    count: int  # type: ignore[assignment]
     classes: Tensor | None  # its part of that list, if there is one
     operands: ClassOperands
 

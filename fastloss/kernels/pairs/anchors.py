@@ -22,7 +22,7 @@ class Pairs(NamedTuple):
     live: Any
     squares: Any  # None for similarities
     self_index: Any
-    self_index_stride: int | None
+    self_index_stride: Any
     ref_labels: Any
 
 
