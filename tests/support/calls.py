@@ -260,6 +260,10 @@ def every_call(widths=(WIDTH,)):
     return [*(call for features in widths for call in _variant_calls(features)), *_other_calls(), *_optimizer_calls()]
 
 
+def call_named(name):
+    return next(call for call in every_call([int(name.rpartition("-")[2])]) if str(call) == name)
+
+
 def one_dtype_each(calls):
     """The variants take the dtypes in turn, but for the plain head and the plain pair loss, which keep all."""
     groups = defaultdict(list)
