@@ -11,7 +11,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from benchmarks.cells import SUITES
-from benchmarks.contenders import OURS
+from benchmarks.contenders import OURS, YARDSTICK
 from benchmarks.run import RESULTS, fastest_peer
 
 ROOT = Path(__file__).parent.parent
@@ -44,8 +44,8 @@ def _figure(value: float | None) -> str:
     )
 
 
-def _ratio(row: dict, name: str) -> str:
-    return f"{row['ms'][name] / row['ms']['function']:.1f}×" if name in row["ms"] else ""
+def _ratio(row: dict, name: str, ours: str = "function") -> str:
+    return f"{row['ms'][name] / row['ms'][ours]:.1f}×" if name in row["ms"] else ""
 
 
 def _setting(suite: dict) -> str:
@@ -144,6 +144,33 @@ def blocks() -> dict[str, str]:
             [row["loss"], row["shape"], name, _ms(row, name), row["peak_mib"].get(name, "")]
             for row in rows["steps"]
             for name in row["ms"]
+        ),
+    )
+    found["step_headlines"] = table(
+        ["Whole step", "ms", "Against torch.compile", "Against Partial FC", "Peak MiB", "torch.compile's"],
+        (
+            [
+                row["shape"],
+                _ms(row, "fuse"),
+                *(_ratio(row, name, ours="fuse") for name in ("compiled", "Partial FC")),
+                *(f"{row['peak_mib'][name]:,}" for name in ("fuse", "compiled")),
+            ]
+            for row in rows["steps"]
+            if "fuse" in row["ms"]
+        ),
+    )
+    found["beside_arcface"] = table(
+        ["Loss", "Shape", "ms", "ArcFace's", "Times as long", "Peak MiB", "ArcFace's"],
+        (
+            [
+                row["loss"],
+                row["shape"],
+                _ms(row, "function"),
+                _figure(row[YARDSTICK]["ms"]),
+                f"{row[YARDSTICK]['times']:.2f}",
+                *(f"{peak:,.0f}" for peak in (row["peak_mib"]["function"], row[YARDSTICK]["peak_mib"])),
+            ]
+            for row in rows["reshaping"]
         ),
     )
     found["search"] = table(

@@ -248,7 +248,7 @@ def _other_calls():
     yield Call("infonce-clip", partial(_infonce, clip=True))
     for name, extension in EXTENSIONS.items():
         if extension.variant.loss != "arcface":  # the built-in heads reach those kernels
-            yield Call(name, partial(_extension, extension))
+            yield Call(f"extension-{name}", partial(_extension, extension))
     yield Call("sphereface2-recomputed", partial(_function, HEADS["sphereface2"]), "fp16", workspace=1)
     yield Call("arcface-hard-fused-step", partial(_fused_step, HEADS["arcface-hard"]), workspace=1)
     if find_spec("pytorch_metric_learning"):
