@@ -14,6 +14,7 @@ from benchmarks import contenders, products, scale, search, steps
 from benchmarks.cells import SUITES, Cell
 from benchmarks.kernel_times import kernel_times
 from fastloss import measure
+from fastloss.fallback.cpu import HAS_BFLOAT16
 
 RESULTS = Path(__file__).parent / "results"
 _OTHER_SUITES = {"steps": steps.rows, "scale": scale.rows, "search": search.rows}
@@ -27,7 +28,7 @@ def setting(device: torch.device) -> dict:
     processor = (
         "{model name} (family {cpu family}, model {model})".format(**fields) if len(fields) == 3 else platform.machine()
     )
-    on_cpu = f"{processor}, {torch.get_num_threads()} threads"
+    on_cpu = f"{processor} {'with' if HAS_BFLOAT16 else 'without'} bfloat16, {torch.get_num_threads()} threads"
     versions = {found.name.replace("_", "-"): found.version for found in metadata.distributions()}
     return {
         "date": date.today().isoformat(),
@@ -60,7 +61,12 @@ def timed(ways: dict[str, measure.Step], device: torch.device, rounds: int) -> d
 
 def measured(cell: Cell, device: torch.device, rounds: int | None = None) -> dict:
     rounds = rounds or (1 if cell.multiply_adds >= 2**31 else 3)
-    ways = {name: contenders.step(cell, call) for name, call in contenders.calls(cell, device).items()}
+    # On a CPU without bfloat16 instructions, autocast would slow the peers many times over.
+    peers_cell = cell._replace(dtype="fp32") if device.type == "cpu" and not HAS_BFLOAT16 else cell
+    ways = {
+        name: contenders.step(cell if name in (*contenders.OURS, contenders.YARDSTICK) else peers_cell, call)
+        for name, call in contenders.calls(cell, device).items()
+    }
     row = {"loss": cell.loss, "shape": cell.shape, "cell": cell._asdict(), **timed(ways, device, rounds)}
     if cell.large and device.type == "cpu":
         row["products_ms"] = float(f"{products.milliseconds(ways['function'], rounds):.3g}")
