@@ -114,8 +114,9 @@ def dw_tile(like: Tensor, features: int, *, whole_rows: bool, in_runs: bool) -> 
     tiles = tiles_for(like)
     if in_runs:
         return fitted(tiles.dw_runs, columns=features)
-    spans = whole_rows and tiles.large.columns < features <= tiles.wide.columns
-    return fitted(tiles.wide if spans else tiles.large, columns=features)
+    if whole_rows and features > tiles.large.columns:
+        return fitted(tiles.wide if features <= tiles.wide.columns else tiles.long_rows, columns=features)
+    return fitted(tiles.large, columns=features)
 
 
 def multiply_dw(
