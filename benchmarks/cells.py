@@ -72,7 +72,7 @@ def _sizes(loss: str, small: bool = False) -> dict:
     return {"batch": 64, "features": 128} if small else {"batch": 1024, "features": 512}
 
 
-# All suites together must take under ten minutes on two cores, and `torch.compile` takes about ten seconds a cell.
+# `torch.compile` takes about ten seconds a cell, so it is a peer of one loss of each kind.
 _COMPILED = ("softmax", "arcface", "proxy_anchor", "contrastive", "multi_similarity", "triplet semihard")
 _ONLY_EAGER = ("compiled", "pml", "sentence-transformers")
 

@@ -32,7 +32,7 @@ class Search(NamedTuple):
         return f"{self.rows:,} rows, {work}, D {self.features}, {self.dtype}"
 
 
-ON_CPU = [Search("topk", 200_000, 2000, features=256), Search("verification", 20_000, features=256)]
+ON_CPU = [Search("topk", 1_000_000, 10_000, features=256), Search("verification", 50_000, features=256)]
 ON_GPU = [
     case._replace(dtype=dtype)
     for case in (Search("topk", 1_000_000, 10_000), Search("verification", 50_000))
