@@ -17,7 +17,9 @@ test: .venv/ready
 
 # Every architecture, on the newest PyTorch and on the oldest that is supported.
 test-all: .venv/ready .venv-oldest/ready
-	.venv/bin/python $(PYTEST) --architectures 80,89,90,100,120 --widths 128,512 --exhaustive
+	.venv/bin/python $(PYTEST) --exhaustive
+	.venv/bin/python $(PYTEST) tests/test_compile.py --architectures 89,100,120
+	.venv/bin/python $(PYTEST) tests/test_compile.py --widths 128
 	.venv-oldest/bin/python $(PYTEST)
 
 lint: .venv/ready

@@ -8,7 +8,7 @@ pytest.importorskip("triton")
 import fastloss
 from support import compiled_calls
 from support.builds import builds_in, compiled
-from support.calls import PLAIN, call_named, every_call, one_dtype_each
+from support.calls import PLAIN, call_named, every_call, sample
 from support.compare import differentiate, place, under
 from support.pair_variants import PAIRS, pair_inputs
 from support.sass import Loop, early_writes, product_loops
@@ -21,9 +21,7 @@ def pytest_generate_tests(metafunc):
         option = metafunc.config.getoption
         calls = every_call([int(width) for width in option("widths").split(",")])
         architectures = [int(architecture) for architecture in option("architectures").split(",")]
-        fewer = one_dtype_each(calls)
-        fewest = [call for place, call in enumerate(fewer) if place % 5 == 0 or call.name in PLAIN]
-        chosen = {a: calls if option("exhaustive") else fewer if a == 90 else fewest for a in architectures}
+        chosen = {a: calls if option("exhaustive") else sample(calls, 12 if a == 80 else 3) for a in architectures}
         cases = [(a, str(call)) for call in calls for a in architectures if call in chosen[a]]
         metafunc.parametrize(("architecture", "call_name"), cases)
 

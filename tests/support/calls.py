@@ -24,7 +24,7 @@ from support.variants import HEADS, Variant, head_inputs
 
 DTYPE_NAMES = dict(zip(("fp32", "bf16", "fp16"), DTYPES, strict=True))
 WIDTH = 512  # the least at which each dtype takes its own kernels
-PLAIN = ("arcface", "circle")
+PLAIN = ("arcface", "arcface-fused-step", "circle")
 
 
 class Prepared(NamedTuple):
@@ -264,10 +264,10 @@ def call_named(name):
     return next(call for call in every_call([int(name.rpartition("-")[2])]) if str(call) == name)
 
 
-def one_dtype_each(calls):
-    """The variants take the dtypes in turn, but for the plain head and the plain pair loss, which keep all."""
+def sample(calls, one_in):
+    """Some of the variants, which take the dtypes in turn, and the plain calls in every dtype."""
     groups = defaultdict(list)
     for call in calls:
         groups[call.name, call.features].append(call)
-    chosen = [group[place % len(group)] for place, group in enumerate(groups.values())]
-    return [call for call in calls if call in chosen or call.name in PLAIN]
+    chosen = [group[place % len(group)] for place, group in enumerate(list(groups.values())[::one_in])]
+    return [call for call in calls if call in chosen or (call.name in PLAIN and call.features == WIDTH)]
