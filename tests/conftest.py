@@ -38,7 +38,7 @@ def _interpreted_surplus(items):
 
 def pytest_collection_modifyitems(config, items):
     if not (config.getoption("exhaustive") or config.getoption("keyword") or torch.cuda.is_available()):
-        surplus = _interpreted_surplus(items)
+        surplus = _interpreted_surplus(items) | {item for item in items if item.get_closest_marker("exhaustive")}
         config.hook.pytest_deselected(items=list(surplus))
         items[:] = [item for item in items if item not in surplus]
     # Spread the slow tests over the start of each worker's share.

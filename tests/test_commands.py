@@ -50,6 +50,7 @@ def test_the_example_reads_a_folder_an_identity(tmp_path):
     assert train.main([*arguments, str(tmp_path)]) == 1
 
 
+@pytest.mark.exhaustive
 def test_the_distributed_example_resumes_on_more_ranks(tmp_path):
     for ranks, first, last in ((2, 0, 3), (3, 3, 5)):
         launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", ranks]

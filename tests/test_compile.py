@@ -21,7 +21,7 @@ def pytest_generate_tests(metafunc):
         option = metafunc.config.getoption
         calls = every_call([int(width) for width in option("widths").split(",")])
         architectures = [int(architecture) for architecture in option("architectures").split(",")]
-        chosen = {a: calls if option("exhaustive") else sample(calls, 12 if a == 80 else 3) for a in architectures}
+        chosen = {a: calls if option("exhaustive") else sample(calls, 20 if a == 80 else 4) for a in architectures}
         cases = [(a, str(call)) for call in calls for a in architectures if call in chosen[a]]
         metafunc.parametrize(("architecture", "call_name"), cases)
 

@@ -28,7 +28,7 @@ def step(batch, classes, features, device="cpu", dtype=torch.bfloat16):
 
 
 @interpreter_only
-@pytest.mark.parametrize(("batch", "kilobytes"), [(128, 9), (512, 11.5)])
+@pytest.mark.parametrize(("batch", "kilobytes"), [(128, 9), pytest.param(512, 11.5, marks=pytest.mark.exhaustive)])
 def test_traffic_products_and_launches(batch, kilobytes):
     logs = []
     for run in (step(batch, classes, 512) for classes in (128, 256)):

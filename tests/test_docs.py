@@ -39,7 +39,8 @@ def new_losses(tmp_path_factory):
 def test_readme(tmp_path):
     scope = run_page("README.md", tmp_path)
     assert scope["loss"] > 0
-    assert scope["head"].weight.grad.norm() > 0
+    assert scope["head"].weight.grad is None
+    assert scope["optimizer"].state[scope["head"].weight]["momentum_buffer"].norm() > 0
 
 
 def test_first_examples_of_other_pages(tmp_path, capsys):

@@ -68,7 +68,9 @@ def test_from_pretrained_gives_the_saved_loss(tmp_path, loss, backend_name, rows
         model(*batch)
         model.save_pretrained(tmp_path)
         loaded = Embedder.from_pretrained(tmp_path).to(backend.device)
-        torch.testing.assert_close(step(loaded, *batch), step(model, *batch))
+        for parameter in loaded.parameters():  # they lie unaligned in the file, which changes a product's rounding
+            parameter.data = parameter.data.clone()
+        torch.testing.assert_close(step(loaded, *batch), step(model, *batch), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("loss", LOSSES)

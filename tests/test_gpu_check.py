@@ -30,13 +30,20 @@ def toy(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("mode", "sample"), [([], "values margin-logits-fp16|bad label arc|time arcface.*bf16"), (["--tune"], "wide")]
+    "arguments",
+    [
+        ["--only", "values margin-logits-fp16|bad label arc|time arcface.*bf16"],
+        pytest.param(["--only", "^check (?!values)|^offsets"], marks=pytest.mark.exhaustive),  # test_compiled has those
+        pytest.param(["--only", "^time"], marks=pytest.mark.exhaustive),
+        pytest.param(["--tune"], marks=pytest.mark.exhaustive),
+    ],
+    ids=["sample", "checks", "timings", "tuning"],
 )
-def test_it_runs_kernels(toy, mode, sample, request):
-    status, cases = toy(*mode, *([] if request.config.getoption("exhaustive") else ["--only", sample]))
+def test_it_runs_kernels(toy, arguments):
+    status, cases = toy(*arguments)
     assert not status, [case for case in cases.values() if not case["ok"]]
     assert all(case["emulated_launches"] for case in cases.values())
-    assert any(len(case.get("ms", ())) > 1 for case in cases.values())
+    assert all(case["ms"] for name, case in cases.items() if name.startswith(("time", "tune")))
 
 
 def test_every_tile_is_tuned_on_cells_that_use_it(monkeypatch):

@@ -62,6 +62,7 @@ def test_wheel_with_every_tool(source, tmp_path):
     assert (with_cuda if shutil.which("nvcc") else "built for CPU\n") in output
 
 
+@pytest.mark.exhaustive
 def test_source_archive_with_only_a_compiler(source, tmp_path):
     command = [sys.executable, "-m", "build", "--sdist", "--no-isolation", "-o", tmp_path, source]
     subprocess.run(command, env=BASE, check=True, capture_output=True)
@@ -70,6 +71,7 @@ def test_source_archive_with_only_a_compiler(source, tmp_path):
     )
 
 
+@pytest.mark.exhaustive
 def test_git_url_with_no_compiler_and_no_triton(source, tmp_path):
     tools = without_nvcc(tmp_path / "bin") | {"CXX": "no-such-compiler"}
     output = install_and_run(f"git+{source.as_uri()}", tmp_path, "sys.modules['triton'] = None; ", **tools)

@@ -50,6 +50,7 @@ def live_tensors():
     return sum(issubclass(type(thing), torch.Tensor) for thing in gc.get_objects())
 
 
+@pytest.mark.exhaustive
 def test_a_thousand_steps_leak_nothing():
     modules, counts = [nn.ArcFace(30, 8, sample_rate=0.5), nn.MemoryBank(nn.Triplet(), 64)], []
     for step in range(1000):

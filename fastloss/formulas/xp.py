@@ -40,6 +40,8 @@ def constant(value: float, like: Tensor) -> Tensor:
 
 def above(a: Tensor, b: Tensor | float) -> Tensor:
     """1.0 where a > b, else 0.0."""
+    if torch.compiler.is_compiling():  # it cannot resize an `out`, and fuses the two passes
+        return (a > b).to(a.dtype)
     return torch.gt(a, b, out=a.new_empty(0))
 
 
