@@ -143,13 +143,12 @@ TUNED = [
     ("wide", Cell("arcface", 512, 512, 1_000_000, dtype="bf16")),
     ("large", Cell("arcface", 4096, 512, 51_000, dtype="bf16")),
     ("wide", Cell("arcface", 4096, 512, 51_000, dtype="bf16")),
-    ("two_planes", Cell("arcface", 512, 512, 360_232)),
     ("small", Cell("arcface", 512, 512, 360_232)),
     ("small", Cell("circle", 16_384, 512, dtype="bf16")),
     ("long_rows", Cell("arcface", 512, 768, 360_232, dtype="bf16")),
     ("dw_runs", Cell("arcface", 4096, 512, 51_000)),
     ("sub_centers", Cell("arcface", 512, 512, 360_232, dtype="bf16", sub_centers=3)),
-    ("two_planes_of_sub_centers", Cell("arcface", 512, 512, 85_742, sub_centers=3)),
+    ("narrow", Cell("arcface", 512, 512, 85_742, sub_centers=3)),
 ]
 
 

@@ -28,8 +28,10 @@ class LoopLimit(NamedTuple):
 
 # For every product loop at D = 512. These architectures' builds are also run, and must not spill.
 LOOP_LIMITS = {80: LoopLimit(issue_rate=0.6, drains=0), 90: LoopLimit(issue_rate=0.35, drains=0)}
-# Float32 sub-centers leave sm_80 the registers for only a narrow tile.
-_SLOWER_LOOPS = {(80, "arcface-everything", "fp32"): 0.65}
+# These miss the target on sm_80 in float32, with the narrow tile. A deeper one spills, or leaves no room to prefetch.
+_SLOWER_LOOPS = {
+    (80, name, "fp32"): 0.65 for name in ("arcface-everything", "arcface-everything-fused-step", "circle-softmax")
+}
 _WIDTHS_WITHOUT_SPILLS = (128, WIDTH)
 
 

@@ -30,9 +30,8 @@ class Tiles(NamedTuple):
     wide: Tile  # spans the features, for an epilogue that needs whole rows
     long_rows: Tile  # for an epilogue that needs whole rows, which no tile spans
     dw_runs: Tile  # leaves room for a second accumulator, and for dW's epilogue
-    two_planes: Tile  # the largest whose epilogue can store a float32 operand
     sub_centers: Tile  # leaves room for the best logits so far, and for their winners
-    two_planes_of_sub_centers: Tile
+    narrow: Tile  # leaves room for a formula's terms and slopes, or for sub-centers in float32
 
 
 # sm_80 shares the tiles of the consumer cards, which have 99 KB of shared memory.
@@ -42,9 +41,8 @@ _AMPERE = Tiles(
     wide=Tile(rows=64, columns=512, depth=32, warps=8, stages=3),
     long_rows=Tile(rows=128, columns=128, depth=64, warps=8, stages=3),
     dw_runs=Tile(rows=128, columns=128, depth=32, warps=8, stages=4),
-    two_planes=Tile(rows=128, columns=128, depth=64, warps=8, stages=3),
     sub_centers=Tile(rows=128, columns=64, depth=64, warps=8, stages=3),
-    two_planes_of_sub_centers=Tile(rows=128, columns=64, depth=64, warps=8, stages=3),
+    narrow=Tile(rows=128, columns=64, depth=64, warps=8, stages=3),
 )
 _HOPPER = Tiles(
     large=Tile(rows=128, columns=256, depth=64, warps=8, stages=4),
@@ -52,9 +50,8 @@ _HOPPER = Tiles(
     wide=Tile(rows=64, columns=512, depth=64, warps=8, stages=3),
     long_rows=Tile(rows=128, columns=256, depth=64, warps=8, stages=4),
     dw_runs=Tile(rows=128, columns=128, depth=128, warps=8, stages=3),
-    two_planes=Tile(rows=256, columns=128, depth=64, warps=8, stages=4),
     sub_centers=Tile(rows=128, columns=128, depth=128, warps=8, stages=3),
-    two_planes_of_sub_centers=Tile(rows=128, columns=64, depth=256, warps=8, stages=2),
+    narrow=Tile(rows=128, columns=64, depth=256, warps=8, stages=2),
 )
 TABLE = {80: _AMPERE, 90: _HOPPER, 100: _HOPPER}  # by compute capability
 

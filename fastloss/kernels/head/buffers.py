@@ -83,9 +83,9 @@ def unpack(saved: Sequence[Tensor]) -> tuple[Kept, ClassOperands | None]:
 def lse_tile(plan: HeadPlan, x: Tensor, centers: int, precision: Precision) -> Tile:
     tiles = tiles_for(x)
     if plan.formula is not None:  # its terms and slopes take as many registers
-        return tiles.two_planes_of_sub_centers
+        return tiles.narrow
     if precision.split:
-        return tiles.two_planes if centers == 1 else tiles.two_planes_of_sub_centers
+        return tiles.small if centers == 1 else tiles.narrow
     return tiles.large if centers == 1 else tiles.sub_centers
 
 
