@@ -145,8 +145,8 @@ TUNED = [
     ("wide", Cell("arcface", 4096, 512, 51_000, dtype="bf16")),
     ("small", Cell("arcface", 512, 512, 360_232)),
     ("small", Cell("circle", 16_384, 512, dtype="bf16")),
-    ("long_rows", Cell("arcface", 512, 768, 360_232, dtype="bf16")),
-    ("dw_runs", Cell("arcface", 4096, 512, 51_000)),
+    ("roomy", Cell("arcface", 512, 512, 1_000_000, dtype="bf16")),
+    ("shallow", Cell("arcface", 4096, 512, 51_000)),
     ("sub_centers", Cell("arcface", 512, 512, 360_232, dtype="bf16", sub_centers=3)),
     ("narrow", Cell("arcface", 512, 512, 85_742, sub_centers=3)),
 ]
@@ -178,7 +178,7 @@ def cases(toy: bool) -> dict[str, Case]:
     found |= timings(heads[2:] + _pair_cells())
     for role, cell in TUNED:
         alone = sized(cell)._replace(without=("pml",))
-        if toy and role == "dw_runs":
+        if toy and role == "shallow":
             alone = alone._replace(batch=RUN.value + 8)
         found[f"tune {role}, {alone.loss}, {alone.shape}"] = partial(
             gpu_timings.tune, role, alone, device, 2 if toy else None

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from torch.optim.optimizer import _foreach_supported_types
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 _Function = TypeVar("_Function", bound=Callable)
+_Record = TypeVar("_Record", bound=NamedTuple)
 
 # The compiler. The public forms of the first two import it, which takes seconds.
 
@@ -154,3 +155,8 @@ def cpu_has_bfloat16() -> bool:
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
+def replaced(record: _Record, /, **changes: Any) -> _Record:
+    """`_replace`, whose result PyTorch 2.11 turns into an empty tuple where it crosses a graph break."""
+    return type(record)(**(record._asdict() | changes))  # type: ignore[call-overload]

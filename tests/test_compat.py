@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fastloss import _compat
 from fastloss.core import callers
+from fastloss.core.head import Subset
 
 PACKAGE = Path(_compat.__file__).parent
 
@@ -54,6 +55,12 @@ def test_the_compiler_skips_what_is_disabled_and_folds_what_is_constant():
     assert not torch.compile(lambda x: (x + 1, traced()), backend="eager")(torch.ones(1))[1]
     untraceable = _compat.assume_constant_result(lambda: len(inspect.stack()) > 0)
     assert torch.compile(lambda x: x + untraceable(), backend="eager", fullgraph=True)(torch.ones(1)) == 2
+
+
+def test_a_replaced_record_crosses_a_graph_break():
+    untraced = _compat.disable_compile(lambda record: [*record])
+    compiled = torch.compile(lambda x, old: untraced(_compat.replaced(old, ids=x + 1)), backend="eager")
+    assert compiled(torch.zeros(()), Subset()) == [*Subset(ids=1)]
 
 
 def test_exporting_is_told_from_compiling():

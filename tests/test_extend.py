@@ -1,6 +1,7 @@
 """`fastloss.extend`, as a researcher would use it."""
 
 import copy
+import gc
 import math
 import pickle
 from types import SimpleNamespace
@@ -252,6 +253,7 @@ def test_a_changed_constant_raises_until_the_formula_is_defined_again(backend, c
     with pytest.raises(RuntimeError, match="changed since it was defined"):
         loss(function, x)
     after = loss(formula(function.function), x)
+    gc.collect()  # the backward pass must outlive the new formula's last name
     torch.testing.assert_close(after, 2 * before)
     torch.testing.assert_close(*(torch.autograd.grad(value.sum(), x) for value in (after, 2 * before)))
     torch.compiler.reset()

@@ -160,7 +160,9 @@ def test_compiled_recomputation_is_right_or_raises(name, sizes, order):
         torch.testing.assert_close(two_calls(call, module, inputs), wanted)
     except RuntimeError as error:
         refusal = str(error)
-    assert refusal is None or "call it outside the checkpointed function" in refusal
+    # On PyTorch 2.11 autograd can refuse first, as the graph keeps the state that has moved on.
+    reasons = ("call it outside the checkpointed function", "modified by an inplace operation")
+    assert refusal is None or any(reason in refusal for reason in reasons)
     torch.testing.assert_close(module.state_dict(), wanted[2])
 
 
@@ -281,6 +283,7 @@ def test_a_cpu_tensor_is_not_frozen_into_a_graph():
             call(x, labels)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="PyTorch 2.11 has no norm of a sparse tensor")
 def test_pytorchs_clipping_takes_a_sparse_gradient():
     head = nn.ArcFace(40, 8, sample_rate=0.3, sparse_grad=True)
     head(*batch()).backward()

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from fastloss._compat import replaced
 from fastloss.core import checks
 from fastloss.core.checks import ANGLE, AT_LEAST_ONE, FINITE, NON_NEGATIVE, POSITIVE, Labels, Number
 from fastloss.core.head import HeadResult
@@ -373,7 +374,7 @@ def margin_softmax(
         return over_mesh(margin_softmax, **locals())
     check_inputs(x, W, sub_centers=True)
     head = combined_head(x, m1, m2, m3, scale, psi, past_pi, easy_margin, straight_through)
-    head = head._replace(filter_above=_checked_filter(filter_above))
+    head = replaced(head, filter_above=_checked_filter(filter_above))
     return classify(
         x,
         W,
@@ -451,7 +452,7 @@ def _with_hard_classes(head: Head, k: int, margin: Number) -> Head:
     if head.filter_above < math.inf:
         raise ValueError("hard_k raises the classes that filter_above drops, so give only one of them")
     numbers = {"scale": head.scale, "hard_margin": margin}
-    return head._replace(terms=Terms(Pool(scaled, "logsumexp"), numbers, Hardest(k, nearer)))
+    return replaced(head, terms=Terms(Pool(scaled, "logsumexp"), numbers, Hardest(k, nearer)))
 
 
 def _checked_filter(threshold: float | None) -> float:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fastloss import _compat, settings
+from fastloss._compat import replaced
 from fastloss.core import checks
 from fastloss.core.checks import Labels, Number
 from fastloss.core.plans import PairPlan
@@ -163,7 +164,7 @@ def run(
         plan, table, (a, b, c) = _plan_pools(plan, loss, x)
         epsilon = 0.0 if loss.epsilon is None else loss.epsilon
     else:
-        plan, table = plan._replace(soft=loss.soft, open_window=loss.upper is None, stats=loss.stats), None
+        plan, table = replaced(plan, soft=loss.soft, open_window=loss.upper is None, stats=loss.stats), None
         a, b, c, epsilon = loss.margin, loss.lower, loss.margin if loss.upper is None else loss.upper, 0.0
     return pair_loss(x, refs, table, labels, ref_labels, self_index, a, b, c, epsilon, details, plan)
 
@@ -171,7 +172,8 @@ def run(
 def _plan_pools(plan: PairPlan, loss: Pooled, x: Tensor) -> tuple[PairPlan, Tensor | None, list[Number]]:
     """Also returns the formulas' numbers: as a table, or as three scalars, which take no launch."""
     numbers, learned = learned_first(loss.numbers)
-    plan = plan._replace(
+    plan = replaced(
+        plan,
         positive=loss.positives.formula,
         negative=loss.negatives.formula,
         combine=loss.combine,

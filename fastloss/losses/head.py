@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from fastloss._compat import replaced
 from fastloss.core import checks
 from fastloss.core.checks import Labels, Number
 from fastloss.core.head import HeadResult, HeadStats, Subset
@@ -68,7 +69,7 @@ def _finish_weighted(
     rows: Tensor, head: Head, backend: str, reduction: str, smoothing: float, weights: ClassWeights
 ) -> Tensor:
     rows = _with_psi(rows, head)
-    target = _fused_finish(rows, head._replace(objective=target_logit), backend, "none") if smoothing else None
+    target = _fused_finish(rows, replaced(head, objective=target_logit), backend, "none") if smoothing else None
     losses = weights.losses(rows, _fused_finish(rows, head, backend, "none"), target, smoothing)
     if reduction == "none":
         return losses
@@ -90,7 +91,7 @@ def _last_step(head: Head, backend: str, reduction: str, smoothing: float) -> tu
     if head.terms is None or head.terms.target is None:
         return plan, *margins
     names, learned, numbers = head.terms.planned()
-    return plan._replace(target=head.terms.target, numbers=names, learned=learned), *margins, *numbers
+    return replaced(plan, target=head.terms.target, numbers=names, learned=learned), *margins, *numbers
 
 
 def _with_psi(rows: Tensor, head: Head) -> Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from fastloss._compat import replaced
 from fastloss.core import capture, checks
 from fastloss.core.checks import Labels, Number
 from fastloss.core.head import Subset
@@ -77,7 +78,7 @@ def margin_logits(
         own = torch.nn.functional.normalize(W.detach()[labels].to(torch.promote_types(W.dtype, torch.float32)), dim=2)
         columns = labels * W.shape[1] + (own * x.detach()[:, None]).sum(2).argmax(1)
     logits, rows, backend = _matrix(x, W, head, columns)
-    target = finish(rows, head._replace(objective=target_logit), backend, "none")
+    target = finish(rows, replaced(head, objective=target_logit), backend, "none")
     return logits.scatter_(1, labels[:, None], torch.where(ignored, rows[GAIN] * rows[COS], target)[:, None])
 
 
@@ -103,7 +104,7 @@ def _best_sub_center(logits: Tensor, weight: Tensor) -> Tensor:
 
 
 def _matrix(x: Tensor, weight: Tensor, head: Head, columns: Tensor | None) -> tuple[Tensor, Tensor, str]:
-    flat, head = weight.flatten(0, -2), head._replace(bias=None)
+    flat, head = weight.flatten(0, -2), replaced(head, bias=None)
     plan = plan_head(x, flat, head, Subset(), ignore_index=-1, smooth=False, stats=False, matrix=True)
     rows, logits, _ = head_rows(
         x, flat, None, 1.0 if head.scale is None else head.scale, plan, columns, None, None, None

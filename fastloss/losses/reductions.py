@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fastloss import _compat
+from fastloss._compat import replaced
 from fastloss.core import checks
 from fastloss.core.checks import FINITE, POSITIVE, Labels, Number
 from fastloss.core.head import HeadResult, Subset, Targets
@@ -188,7 +189,7 @@ def _checked_terms(
     if hardest is not None:
         if not isinstance(hardest, Hardest) or not isinstance(hardest.formula, Formula):
             raise TypeError(f"hardest must be a Hardest of a function marked with @formula, got {hardest!r}")
-        hardest = hardest._replace(k=checks.integer("the k of hardest", hardest.k, at_least=1))
+        hardest = replaced(hardest, k=checks.integer("the k of hardest", hardest.k, at_least=1))
         names += [name for name in hardest.formula.parameters[1:] if name not in names]
     return Terms(others, _checked_numbers(names, numbers, x), hardest, target)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fastloss import settings
+from fastloss._compat import replaced
 from fastloss.core.checks import Number
 from fastloss.core.head import Subset
 from fastloss.core.plans import GAIN, OTHERS, TOTAL, HeadPlan
@@ -92,7 +93,8 @@ def plan_head(
         return plan
     names, learned, _ = terms.planned()
     hard_k, hard_formula = terms.hardest or (0, None)
-    return plan._replace(
+    return replaced(
+        plan,
         formula=terms.others.formula,
         summed=terms.others.reduction == "sum",
         numbers=names,
@@ -124,7 +126,7 @@ def row_statistics(
     hard = hardest_classes(x, weight, labels, subset, k=plan.hard_k, product=plan.product) if plan.hard_k else None
     # A formula takes the cosines, so then the scale reaches only the target.
     scale = 1.0 if head.scale is None or head.terms is not None else shared(head.scale)
-    plan = plan._replace(weighted=class_weights is not None)
+    plan = replaced(plan, weighted=class_weights is not None)
     rows, _, predicted = head_rows(x, weight, head.bias, scale, plan, labels, subset.ids, hard, class_weights, *numbers)
 
     if subset.merge is not None and plan.summed:  # ranks merge OTHERS as a log-sum-exp, and TOTAL as a sum

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from fastloss import _compat
+from fastloss._compat import replaced
 from fastloss.core import callers, checks
 from fastloss.core.checks import Labels
 from fastloss.core.plans import CenterPlan
@@ -106,7 +107,7 @@ class Center(WeightedLoss):
             labels = call.read(labels)
         if call.checkpointed:  # by the repeat they will have moved
             own, places = call.once("centers", lambda: self._own_centers(labels.long(), plan.ignore_index))
-            loss = center_loss(x, own.detach(), places, plan._replace(ignore_index=-1), False)
+            loss = center_loss(x, own.detach(), places, replaced(plan, ignore_index=-1), False)
         else:
             loss = center_loss(x, centers.detach(), labels, plan, False)
         if call.advances:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fastloss import _compat, sampling
+from fastloss._compat import replaced
 from fastloss.core import checks
 from fastloss.core.checks import Labels, Rule
 from fastloss.core.head import HeadResult, Subset
@@ -131,7 +132,7 @@ class ClassificationHead(ShardedLoss):
         advances, sparse = call.advances and ids is not None, self.sparse_grad and torch.is_grad_enabled()
         if sparse and ids is None:
             ids = torch.arange(self.shard.size, device=self.weight.device)
-        result = self._loss(call, x, labels, options | {"classes": subset._replace(ids=ids, sparse_grad=sparse)})
+        result = self._loss(call, x, labels, options | {"classes": replaced(subset, ids=ids, sparse_grad=sparse)})
         if advances:
             self.sampler_state[1].add_(1)  # type: ignore[index]
         return result

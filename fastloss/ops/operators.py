@@ -27,6 +27,12 @@ _SCHEMA_TYPES = {
 Routine = Callable[..., list[Tensor]]
 
 
+@cache
+def _formula(key: str) -> Formula:
+    """It is kept from then on: a compiled backward pass holds only its key."""
+    return Formula.by_key[key]
+
+
 def backend_module(name: str) -> ModuleType:
     return import_module("fastloss.kernels" if name == "triton" else "fastloss.fallback")
 
@@ -67,7 +73,7 @@ def operator(name: str, plan_type: Any) -> Routine:
         def call(tensors: list[Tensor], present: list[bool], *values: Any) -> list[Tensor]:
             given, plan = iter(tensors), plan_type(*values)
             keys = {field: getattr(plan, field) for field in formula_fields}
-            plan = plan._replace(**{field: Formula.by_key[key] if key else None for field, key in keys.items()})
+            plan = plan._replace(**{field: _formula(key) if key else None for field, key in keys.items()})
             return routine(plan, *(next(given) if here else None for here in present))
 
         return call

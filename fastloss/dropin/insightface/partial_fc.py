@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 import fastloss
 from fastloss import sampling
+from fastloss._compat import replaced
 from fastloss.core import checks
 from fastloss.core.head import HeadResult, Subset
 from fastloss.core.plans import COS, FIELDS, GAIN, HAS_TARGET, LOWEST, OTHERS
@@ -104,7 +105,7 @@ class PartialFC_V2(ShardedLoss):
         if self.sample_rate < 1:
             state = torch.randint(2**62, (2,), device=x.device)
             ids = sampling.sample_classes(labels, state, NO_LABEL, *self.shard[:2], max(self.num_sample, 1))
-            self._sampled, subset = ids, subset._replace(ids=ids)
+            self._sampled, subset = ids, replaced(subset, ids=ids)
         margin = self.margin_softmax
         if isinstance(margin, Margin) and type(margin).forward is Margin.forward:
             margin._note_capture()

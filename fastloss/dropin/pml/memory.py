@@ -8,6 +8,7 @@ from pytorch_metric_learning import losses as original
 from torch import Tensor
 
 from fastloss import _compat
+from fastloss._compat import replaced
 from fastloss.core import capture, checks
 from fastloss.distributed import guards
 from fastloss.distributed.exchange import Group, check_group, whole_batch
@@ -93,7 +94,7 @@ class CrossBatchMemory(SharesGroup, original.CrossBatchMemory):
         do_remove_self_comparisons: bool,
     ) -> Any:
         if input_indices_tuple is None and self.path() == FUSED and are_ids(labels):
-            return rule_of(self.miner)._replace(self_index=self.curr_batch_idx if do_remove_self_comparisons else None)
+            return replaced(rule_of(self.miner), self_index=self.curr_batch_idx if do_remove_self_comparisons else None)
         return super().create_indices_tuple(
             embeddings, labels, E_mem, L_mem, input_indices_tuple, do_remove_self_comparisons
         )

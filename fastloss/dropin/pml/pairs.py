@@ -10,6 +10,7 @@ from pytorch_metric_learning.utils.loss_and_miner_utils import convert_to_triple
 from torch import Tensor
 
 import fastloss
+from fastloss._compat import replaced
 from fastloss.core import checks
 from fastloss.dropin import NO_LABEL
 from fastloss.dropin.pml.base import FusedLoss
@@ -126,7 +127,7 @@ class _FilteredLoss(PairLoss):
         if rule.kind == "all":
             return terms
         # In a memory each row meets its own copy, which that library drops only after mining.
-        return terms._replace(epsilon=rule.margin, least_positive=math.inf if rule.self_index is None else 1.0)
+        return replaced(terms, epsilon=rule.margin, least_positive=math.inf if rule.self_index is None else 1.0)
 
 
 class MultiSimilarityLoss(_FilteredLoss, original.MultiSimilarityLoss):
@@ -187,7 +188,7 @@ class SupConLoss(PairLoss, original.SupConLoss):
 
     def _terms(self, x: Tensor, rule: MiningRule, measure: Measure) -> Pooled:
         terms = supcon_terms(x, 1 / self.temperature)
-        return terms._replace(normalize=measure.normalize, combine=pairs.supcon_active_anchor)
+        return replaced(terms, normalize=measure.normalize, combine=pairs.supcon_active_anchor)
 
     def _fused(
         self, x: Tensor, labels: Tensor, rule: MiningRule, refs: Refs, measure: Measure, reduction: str

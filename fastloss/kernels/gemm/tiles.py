@@ -28,8 +28,8 @@ class Tiles(NamedTuple):
     large: Tile  # one accumulator fills half the registers
     small: Tile  # leaves room for a second accumulator, or for a busy epilogue
     wide: Tile  # spans the features, for an epilogue that needs whole rows
-    long_rows: Tile  # for an epilogue that needs whole rows, which no tile spans
-    dw_runs: Tile  # leaves room for a second accumulator, and for dW's epilogue
+    roomy: Tile  # the largest that leaves a long epilogue its registers
+    shallow: Tile  # leaves room for a second accumulator and a long epilogue, by shorter steps on sm_80
     sub_centers: Tile  # leaves room for the best logits so far, and for their winners
     narrow: Tile  # leaves room for a formula's terms and slopes, or for sub-centers in float32
 
@@ -39,8 +39,8 @@ _AMPERE = Tiles(
     large=Tile(rows=128, columns=128, depth=64, warps=4, stages=3),
     small=Tile(rows=128, columns=128, depth=64, warps=8, stages=3),
     wide=Tile(rows=64, columns=512, depth=32, warps=8, stages=3),
-    long_rows=Tile(rows=128, columns=128, depth=64, warps=8, stages=3),
-    dw_runs=Tile(rows=128, columns=128, depth=32, warps=8, stages=4),
+    roomy=Tile(rows=128, columns=128, depth=64, warps=8, stages=3),
+    shallow=Tile(rows=128, columns=128, depth=32, warps=8, stages=4),
     sub_centers=Tile(rows=128, columns=64, depth=64, warps=8, stages=3),
     narrow=Tile(rows=128, columns=64, depth=64, warps=8, stages=3),
 )
@@ -48,8 +48,8 @@ _HOPPER = Tiles(
     large=Tile(rows=128, columns=256, depth=64, warps=8, stages=4),
     small=Tile(rows=128, columns=128, depth=128, warps=8, stages=3),
     wide=Tile(rows=64, columns=512, depth=64, warps=8, stages=3),
-    long_rows=Tile(rows=128, columns=256, depth=64, warps=8, stages=4),
-    dw_runs=Tile(rows=128, columns=128, depth=128, warps=8, stages=3),
+    roomy=Tile(rows=128, columns=256, depth=64, warps=8, stages=4),
+    shallow=Tile(rows=128, columns=128, depth=128, warps=8, stages=3),
     sub_centers=Tile(rows=128, columns=128, depth=128, warps=8, stages=3),
     narrow=Tile(rows=128, columns=64, depth=256, warps=8, stages=2),
 )

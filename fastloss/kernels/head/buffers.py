@@ -86,7 +86,7 @@ def lse_tile(plan: HeadPlan, x: Tensor, centers: int, precision: Precision) -> T
         return tiles.narrow
     if precision.split:
         return tiles.small if centers == 1 else tiles.narrow
-    return tiles.large if centers == 1 else tiles.sub_centers
+    return tiles.roomy if centers == 1 else tiles.sub_centers
 
 
 def smooths_in_rank_one(plan: HeadPlan, centers: int) -> bool:

@@ -113,9 +113,9 @@ def sums_in_runs(weighted: WeightedX) -> bool:
 def dw_tile(like: Tensor, features: int, *, whole_rows: bool, in_runs: bool) -> Tile:
     tiles = tiles_for(like)
     if in_runs:
-        return fitted(tiles.dw_runs, columns=features)
+        return fitted(tiles.shallow, columns=features)
     if whole_rows and features > tiles.large.columns:
-        return fitted(tiles.wide if features <= tiles.wide.columns else tiles.long_rows, columns=features)
+        return fitted(tiles.wide if features <= tiles.wide.columns else tiles.roomy, columns=features)
     return fitted(tiles.large, columns=features)
 
 

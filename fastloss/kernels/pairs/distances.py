@@ -70,7 +70,8 @@ def distances_kernel(
 def measure_distances(anchors: Embeddings, refs: Embeddings, out: Tensor, *, measure: str, diagonal: int) -> None:
     """If `diagonal` is not negative, the first anchor is that ref and the others follow it."""
     (_, batch, width), count = anchors.operand.shape, refs.operand.shape[1]
-    tile = fitted(tiles_for(out).small, depth=width)
+    tiles = tiles_for(out)
+    tile = fitted(tiles.small if width > 128 else tiles.shallow, depth=width)  # on sm_80 the other would spill
     distances_kernel[(ceil_div(batch, tile.rows) * ceil_div(count, tile.columns),)](
         anchors=Side(anchors.rows, anchors.factors, anchors.squares, anchors.deficits),
         refs=Side(refs.rows, refs.factors, refs.squares, refs.deficits),
