@@ -94,7 +94,7 @@ def grad_scaler(kind: str, device: torch.device) -> dict:
 
 
 def compiled(kind: str, device: torch.device) -> dict:
-    """The head is one graph, and still leaves its gradient to the optimizer."""
+    """A compiled head still leaves its gradient to the optimizer."""
     torch.compiler.reset()
     fused, twin = _twins(kind, device)
     fused.head.compile()

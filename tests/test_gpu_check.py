@@ -43,7 +43,9 @@ def test_it_runs_kernels(toy, arguments):
     status, cases = toy(*arguments)
     assert not status, [case for case in cases.values() if not case["ok"]]
     assert all(case["emulated_launches"] for case in cases.values())
-    assert all(case["ms"] for name, case in cases.items() if name.startswith(("time", "tune")))
+    if timed := [case["ms"] for name, case in cases.items() if name.startswith(("time", "tune"))]:
+        assert all(timed)
+        assert any(len(times) > 1 for times in timed)
 
 
 def test_every_tile_is_tuned_on_cells_that_use_it(monkeypatch):

@@ -235,6 +235,8 @@ def _other_calls():
     for form in ("half-x", "half-W"):
         yield Call(f"arcface-{form}", partial(_function, Variant("arcface", {}, form)), features=136)
     yield Call("arcface-tf32", arcface, "fp32", tf32=True)
+    searches = {"topk": _topk, "topk-bias": partial(_topk, bias=True), "sift": _sift}
+    searches["sift-spans"] = partial(_sift, cut=True)
     sparse = partial(_module, nn.ArcFace, HEADS["arcface"], sample_rate=0.5, sparse_grad=True)
     for dtype_name in DTYPE_NAMES:
         yield Call("sparse-grad", sparse, dtype_name, waits=True)
@@ -245,6 +247,8 @@ def _other_calls():
     for kind, loss in [(nn.ArcFace, "arcface"), (nn.Center, "center"), (nn.Circle, "circle"), (nn.Triplet, "triplet")]:
         yield Call(f"{loss}-module", partial(_module, kind, Variant(loss)))
     yield from (Call("infonce", _infonce, dtype_name) for dtype_name in DTYPE_NAMES)
+    for dtype_name in ("fp32", "fp16"):  # a search multiplies in one of these
+        yield from (Call(name, call, dtype_name, waits=True) for name, call in searches.items())
     yield Call("infonce-clip", partial(_infonce, clip=True))
     for name, extension in EXTENSIONS.items():
         if extension.variant.loss != "arcface":  # the built-in heads reach those kernels
