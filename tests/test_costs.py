@@ -1,6 +1,8 @@
 """What a call costs, counted rather than timed: bytes, products, launches and memory."""
 
+import re
 from contextlib import contextmanager
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -8,7 +10,8 @@ import torch
 
 import fastloss
 from support.backends import HAS_GPU, running_on
-from support.compare import differentiate
+from support.calls import every_call
+from support.compare import differentiate, place, under
 from support.memory import PeakMemory
 from support.pair_variants import PAIRS, pair_inputs
 
@@ -66,6 +69,17 @@ def test_a_million_classes_are_not_recomputed(batch, dtype):
     with running_on("triton"), no_launches() as kernels:
         step(batch, 1_000_000, 512, "meta", dtype)()
     assert kernels.count("lse_kernel") == kernels.count("merge_kernel") > 0
+
+
+def test_the_compiled_calls_reach_every_kernel():
+    sources = (path.read_text() for path in Path(fastloss.__file__).parent.glob("kernels/**/*.py"))
+    defined = {name for source in sources for name in re.findall(r"def (\w+_kernel)\(", source)}
+    with running_on("triton") as backend, no_launches() as kernels, patch("torch._assert_async"):
+        for call in every_call():
+            device = "cpu" if call.waits else "meta"
+            with call.prepared(device) as (fused, _, arguments):
+                differentiate(under(backend.autocast(call.dtype), fused), place(arguments, device))
+    assert set(kernels) == defined
 
 
 def workspace(run, batch, classes, features):
