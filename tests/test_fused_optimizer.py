@@ -234,6 +234,46 @@ def test_stays_fused(name):
     follows_torch(partial(accumulating, loss=WRAPPED[name]), formed=True)
 
 
+@pytest.mark.parametrize("part", ["all", "backward", "step", "zero_grad", "module_zero_grad"])
+def test_any_part_of_the_loop_may_be_compiled(part):
+    def trained(compiled):
+        torch.manual_seed(0)
+        torch.compiler.reset()
+        model = Model(nn.ArcFace(CLASSES, FEATURES, scale=4.0, sample_rate=0.3)).double()
+        optimizer, scaler = SGD(model.parameters(), fuse=[model.head.weight]), torch.amp.GradScaler("cpu")
+
+        def whole(x, labels):
+            for zero_grad in ("zero_grad", "module_zero_grad"):
+                parts["backward"](model(x + 1, labels))
+                parts[zero_grad]()
+            parts["backward"](scaler.scale(model(x, labels)))
+            parts["step"]()
+
+        parts = {
+            "all": whole,
+            "backward": lambda loss: loss.backward(),
+            "step": lambda: (scaler.step(optimizer), scaler.update()),
+            "zero_grad": optimizer.zero_grad,
+            "module_zero_grad": model.zero_grad,
+        }
+        if compiled:
+            parts[part] = torch.compile(parts[part], backend="eager")
+        for x, labels in batches(model.backbone.weight, 2):
+            parts["all"](x, labels)
+        return model.state_dict()
+
+    torch.testing.assert_close(trained(compiled=True), trained(compiled=False))
+
+
+def test_compiled_clipping_raises_too():
+    model = Model()
+    optimizer = SGD(model.parameters(), fuse=[model.head.weight])
+    model(*next(batches(model.backbone.weight))).backward()
+    with pytest.raises(RuntimeError, match="no grad to clip"):
+        torch.compile(lambda: torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1), backend="eager")()
+    assert optimizer.fused_gradients[0].pending
+
+
 def scaled_loop(model, optimizer, every=1, unscale=False):
     scaler = torch.amp.GradScaler(model.backbone.weight.device.type, growth_interval=1)
     for number, (x, labels) in enumerate(batches(model.backbone.weight, 4 * every)):

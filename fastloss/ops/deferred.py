@@ -23,7 +23,6 @@ MOST_PASSES = 256  # of `backward` for one step
 _MARK = "fused_by_fastloss"  # on the weight, where `torch.compile` can guard on it
 
 head_backward = operator("head_backward", HeadPlan)
-_BY_ID: WeakValueDictionary[int, "DeferredGradient"] = WeakValueDictionary()
 
 
 class Work(NamedTuple):
@@ -47,6 +46,7 @@ class Layout(NamedTuple):
 class DeferredGradient:
     """It holds either one head's `Work`, or the sum of several, in that head's layout."""
 
+    by_id: ClassVar[WeakValueDictionary[int, "DeferredGradient"]] = WeakValueDictionary()
     any_exists: ClassVar[bool] = False
 
     def __init__(self, parameter: Tensor) -> None:
@@ -61,14 +61,14 @@ class DeferredGradient:
     def fuse(cls, parameter: Tensor) -> "DeferredGradient":
         """Heads defer the parameter's gradient for as long as the result is kept."""
         if (deferred := deferred_gradient(parameter)) is None:
-            deferred = _BY_ID[id(parameter)] = cls(parameter)
+            deferred = cls.by_id[id(parameter)] = cls(parameter)
             setattr(parameter, _MARK, True)
             cls.any_exists = True
         return deferred
 
     def __del__(self) -> None:
         vars(self.parameter).pop(_MARK, None)
-        type(self).any_exists = any(other is not self for other in _BY_ID.values())
+        type(self).any_exists = any(other is not self for other in self.by_id.values())
 
     @property
     def pending(self) -> bool:
@@ -142,13 +142,13 @@ class DeferredGradient:
         self._work, self._total, self._passes = None, None, 0
         grad_attribute.unwatch(self.parameter)
 
-    def release(self) -> None:
+    def release(self, *, keep_sparse: bool = False) -> None:
         """Form the gradient, and add it to the parameter's `grad` as autograd would have."""
         self._form()
         total, other = self._total, grad_attribute.accumulated(self.parameter)
         assert total is not None
         self.discard()
-        sparse = total.is_sparse and (self._stays_sparse or (other is not None and other.is_sparse))
+        sparse = total.is_sparse and (keep_sparse or self._stays_sparse or (other is not None and other.is_sparse))
         if not sparse or self._layout != self._own_layout():
             dense = torch.zeros_like(self.parameter)
             self._seen(dense).add_(total)
@@ -198,7 +198,7 @@ def own_rows(tensor: Any) -> Tensor:
 
 
 def deferred_gradient(parameter: Tensor) -> DeferredGradient | None:
-    return _BY_ID.get(id(parameter))
+    return DeferredGradient.by_id.get(id(parameter))
 
 
 def may_be_fused(weight: Tensor) -> bool:

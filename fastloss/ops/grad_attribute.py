@@ -9,7 +9,6 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor
 
 from fastloss import _compat
@@ -66,15 +65,17 @@ def _unwatched(name: str) -> Callable[..., Any]:
     return method
 
 
+@_compat.disable_compile
 def _set_grad(parameter: Tensor, value: Tensor | None) -> None:
     Tensor.grad.__set__(parameter, value)  # type: ignore[union-attr]
     if value is None:
         vars(parameter)[_KEY].discard()
 
 
+@_compat.disable_compile
 def _get_grad(parameter: Tensor) -> Tensor | None:
     gradient: Gradient = vars(parameter)[_KEY]
-    frame = None if torch.compiler.is_compiling() else next(callers.named(_READERS), None)
+    frame = next(callers.named(_READERS), None)
     if frame is None:
         return accumulated(parameter)
     reader = frame.f_code.co_qualname
@@ -87,7 +88,7 @@ def _get_grad(parameter: Tensor) -> Tensor | None:
             "a weight in fuse= has no grad to clip: clip the other parameters alone, or the whole model with "
             "fastloss.distributed.clip_grad_norm_"
         )
-    elif reader == _compat.STEP_CALL and not hasattr(frame.f_locals["self"], "fused_gradients"):
+    elif reader == _compat.STEP_CALL and not hasattr(frame.f_locals["args"][0], "fused_gradients"):
         gradient.release()
     return accumulated(parameter)
 

@@ -24,17 +24,25 @@ head_targets = operator("head_targets", HeadPlan)
 Gradients = tuple[Tensor | None, ...]
 
 
+@_compat.disable_compile  # a compiled function that calls `backward` would trace this too
+def _deferred(ctx: Any, work: Work, layout: Layout, *, compiling: bool) -> bool:
+    """Whether an optimizer took the weight's gradient."""
+    if deferred := taker(ctx.next_functions[1][0], layout):
+        deferred.add(work, layout)
+        if compiling:  # the compiled code that follows can see only a gradient that is in `grad`
+            deferred.release(keep_sparse=True)
+    return deferred is not None
+
+
 def _row_gradients(ctx: Any, saved: tuple[Tensor, ...], d_rows: Tensor | None, d_matrix: Tensor | None) -> Gradients:
     """Of x, the weight, the bias and the scale, which are the Function's first inputs."""
     (x, weight, bias, classes, *rest), plan, needs = saved, ctx.plan, ctx.needs_input_grad
     if not any(needs[:4]) or (d_matrix if plan.matrix else d_rows) is None:
         return None, None, None, None
-    may_defer = plan.need_weight and not plan.matrix and not torch.compiler.is_compiling()
-    if may_defer and d_rows is not None and DeferredGradient.any_exists:
-        layout = Layout(weight.shape, ctx.weight_strides)
-        if deferred := taker(ctx.next_functions[1][0], layout):
-            deferred.add(Work(plan, x=x, bias=bias, classes=classes, d_rows=d_rows, saved=tuple(rest)), layout)
-            plan = plan._replace(need_weight=False)
+    if plan.need_weight and not plan.matrix and ctx.untraced and d_rows is not None and DeferredGradient.any_exists:
+        work = Work(plan, x=x, bias=bias, classes=classes, d_rows=d_rows, saved=tuple(rest))
+        if _deferred(ctx, work, Layout(weight.shape, ctx.weight_strides), compiling=torch.compiler.is_compiling()):
+            plan = _compat.replaced(plan, need_weight=False)
             if not plan.keeps:
                 return None, None, None, None
     dx, d_weight, d_bias, d_scale = head_backward(plan, x, weight, bias, classes, d_rows, d_matrix, *rest)
@@ -98,6 +106,7 @@ class _HeadRows(torch.autograd.Function):
             plan, x, weight, bias, classes, labels, scale, hard, class_weights, *numbers
         )
         ctx.plan, ctx.weight_strides = plan, weight.stride()  # a saved tensor may come back with others
+        ctx.untraced = not torch.compiler.is_compiling()
         ctx.numbers_per_row = _per_row(*numbers)
         ctx.save_for_backward(rows[FIELDS:] if plan.learned else None, x, weight, bias, classes, *saved)
         ctx.mark_non_differentiable(predicted)
@@ -151,6 +160,7 @@ class _WholeHead(torch.autograd.Function):
         rows, predicted, _, *saved = _head_forward(plan, x, weight, bias, classes, labels, scale, None, None, *numbers)
         loss, slopes = _loss_forward(loss_plan, rows, m1, m2, m3, blend, *numbers)
         ctx.plan, ctx.weight_strides = plan, weight.stride()
+        ctx.untraced = not torch.compiler.is_compiling()
         ctx.per_row, ctx.numbers_per_row = _per_row(m2, m3), _per_row(*numbers)
         ctx.save_for_backward(slopes, rows[FIELDS:] if plan.learned else None, x, weight, bias, classes, *saved)
         if not plan.stats:
