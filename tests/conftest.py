@@ -17,7 +17,7 @@ import fastloss
 from support.backends import backend_fixture
 from support.ranks import Ranks
 
-INTERPRETED_SHARE = 1 / 8
+INTERPRETED_SHARE = 1 / 16
 
 
 def pytest_addoption(parser):

@@ -15,13 +15,15 @@ from support.sass import Loop, early_writes, product_loops
 from support.variants import HEADS, head_inputs
 from support.worker import in_compiling_process
 
+ONE_IN = {80: 40, 90: 8}  # `make test` compiles for these two, and has ten minutes
+
 
 def pytest_generate_tests(metafunc):
     if "call_name" in metafunc.fixturenames:
         option = metafunc.config.getoption
         calls = every_call([int(width) for width in option("widths").split(",")])
         architectures = [int(architecture) for architecture in option("architectures").split(",")]
-        chosen = {a: calls if option("exhaustive") else sample(calls, 20 if a == 80 else 4) for a in architectures}
+        chosen = {a: calls if option("exhaustive") else sample(calls, ONE_IN.get(a, 4)) for a in architectures}
         cases = [(a, str(call)) for call in calls for a in architectures if call in chosen[a]]
         metafunc.parametrize(("architecture", "call_name"), cases)
 

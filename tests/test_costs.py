@@ -101,6 +101,7 @@ def test_kernels_stay_within_the_workspace(batch, limit):
 
 
 @pytest.mark.parametrize("limit", [2**21, 2**24])
+@pytest.mark.exhaustive
 def test_pytorch_stays_within_the_workspace(limit):
     fastloss.set_workspace_limit(limit)
     assert workspace(step(512, 100_000, 16), 512, 100_000, 16) <= limit

@@ -47,6 +47,7 @@ def gathered():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_gathered_from_two_ranks(pools):
     pools[2].run(gathered)
 

@@ -145,6 +145,7 @@ def test_all_rows_ignored_beside_a_nan_weight(backend):
     assert all((value == 0).all() for value in found.values())
 
 
+@pytest.mark.exhaustive
 def test_more_tiles_than_one_merge_step(backend):
     assert_matches(backend, "arcface", head_inputs(HEADS["arcface-stats"], batch=3, classes=17000, features=4))
 

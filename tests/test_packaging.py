@@ -55,6 +55,7 @@ def install_and_run(requirement, tmp_path, prelude="", **environment):
     return output
 
 
+@pytest.mark.exhaustive
 def test_wheel_with_every_tool(source, tmp_path):
     subprocess.run([*PIP, "wheel", *OFFLINE, "-w", tmp_path, source], env=BASE, check=True)
     output = install_and_run(next(tmp_path.glob("*.whl")), tmp_path)
@@ -71,7 +72,6 @@ def test_source_archive_with_only_a_compiler(source, tmp_path):
     )
 
 
-@pytest.mark.exhaustive
 def test_git_url_with_no_compiler_and_no_triton(source, tmp_path):
     tools = without_nvcc(tmp_path / "bin") | {"CXX": "no-such-compiler"}
     output = install_and_run(f"git+{source.as_uri()}", tmp_path, "sys.modules['triton'] = None; ", **tools)

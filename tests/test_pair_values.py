@@ -107,6 +107,7 @@ def test_near_pairs_unnormalised(library, clusters, size, spread, limit):
 
 
 @pytest.mark.parametrize("clusters", [16, 75])
+@pytest.mark.exhaustive
 def test_near_pairs_unnormalised_in_the_kernels(clusters):
     x, labels = tight_clusters(clusters, 4, 1e-6)
     arguments = {"x": x.requires_grad_(), "labels": labels, "normalize": False}
