@@ -247,6 +247,7 @@ def test_any_part_of_the_loop_may_be_compiled(part):
                 parts["backward"](model(x + 1, labels))
                 parts[zero_grad]()
             parts["backward"](scaler.scale(model(x, labels)))
+            assert model.head.weight.grad is None
             parts["step"]()
 
         parts = {
@@ -466,12 +467,13 @@ def _sharded(optimizer, kind, loop_options):
     if kind == "dtensor":
         shard_classes(head, dist.init_device_mesh("cpu", (ranks,)))
     runs = [(whole, namesake(optimizer)([whole.weight])), (head, optimizer([head.weight], fuse=[head.weight]))]
+    backward = torch.compile(lambda loss: loss.backward(), backend="eager", disable=not loop_options.get("compiled"))
     for module, stepping in runs:
         scaler, every = torch.amp.GradScaler("cpu"), loop_options.get("every", 1)
         for number, (x, labels) in enumerate(batches(whole.weight, 3 * every)):
             loss = whole(x, labels) if module is whole else head(x.chunk(ranks)[rank], labels.chunk(ranks)[rank])
             overflows = number == every and (module is whole or rank == ranks - 1)
-            scaler.scale(loss * math.inf if overflows else loss).backward()
+            backward(scaler.scale(loss * math.inf if overflows else loss))
             assert module is whole or head.weight.grad is None
             if number % every == every - 1:
                 if loop_options.get("clip"):
@@ -483,7 +485,9 @@ def _sharded(optimizer, kind, loop_options):
     torch.testing.assert_close(fastloss.distributed.full_state_dict(head)["weight"], whole.weight.detach())
 
 
-@pytest.mark.parametrize(("optimizer", "options"), [(SGD, {}), (ADAMW, {"every": 2}), (SGD, {"clip": True})])
+@pytest.mark.parametrize(
+    ("optimizer", "options"), [(SGD, {}), (ADAMW, {"every": 2}), (SGD, {"clip": True}), (SGD, {"compiled": True})]
+)
 @pytest.mark.parametrize("kind", ["plain", "dtensor"])
 def test_sharded(pools, kind, optimizer, options):
     pools[2].run(_sharded, optimizer, kind, options)

@@ -142,13 +142,13 @@ class DeferredGradient:
         self._work, self._total, self._passes = None, None, 0
         grad_attribute.unwatch(self.parameter)
 
-    def release(self, *, keep_sparse: bool = False) -> None:
+    def release(self) -> None:
         """Form the gradient, and add it to the parameter's `grad` as autograd would have."""
         self._form()
         total, other = self._total, grad_attribute.accumulated(self.parameter)
         assert total is not None
         self.discard()
-        sparse = total.is_sparse and (keep_sparse or self._stays_sparse or (other is not None and other.is_sparse))
+        sparse = total.is_sparse and (self._stays_sparse or (other is not None and other.is_sparse))
         if not sparse or self._layout != self._own_layout():
             dense = torch.zeros_like(self.parameter)
             self._seen(dense).add_(total)

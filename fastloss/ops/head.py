@@ -25,12 +25,10 @@ Gradients = tuple[Tensor | None, ...]
 
 
 @_compat.disable_compile  # a compiled function that calls `backward` would trace this too
-def _deferred(ctx: Any, work: Work, layout: Layout, *, compiling: bool) -> bool:
+def _deferred(ctx: Any, work: Work, layout: Layout) -> bool:
     """Whether an optimizer took the weight's gradient."""
     if deferred := taker(ctx.next_functions[1][0], layout):
         deferred.add(work, layout)
-        if compiling:  # the compiled code that follows can see only a gradient that is in `grad`
-            deferred.release(keep_sparse=True)
     return deferred is not None
 
 
@@ -41,7 +39,7 @@ def _row_gradients(ctx: Any, saved: tuple[Tensor, ...], d_rows: Tensor | None, d
         return None, None, None, None
     if plan.need_weight and not plan.matrix and ctx.untraced and d_rows is not None and DeferredGradient.any_exists:
         work = Work(plan, x=x, bias=bias, classes=classes, d_rows=d_rows, saved=tuple(rest))
-        if _deferred(ctx, work, Layout(weight.shape, ctx.weight_strides), compiling=torch.compiler.is_compiling()):
+        if _deferred(ctx, work, Layout(weight.shape, ctx.weight_strides)):
             plan = _compat.replaced(plan, need_weight=False)
             if not plan.keeps:
                 return None, None, None, None
